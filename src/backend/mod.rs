@@ -43,6 +43,50 @@ impl std::fmt::Display for NonFinite {
 
 impl std::error::Error for NonFinite {}
 
+/// A device with memory of its own.
+#[derive(Clone, Debug)]
+pub struct Accelerator {
+    /// As its maker names it.
+    pub name: String,
+    /// What is free for state and programs.
+    pub free_bytes: usize,
+    pub buckets: Buckets,
+}
+
+/// The row counts that programs are compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Buckets {
+    /// Each is a multiple of this, or a power of two below it.
+    pub multiple: usize,
+    /// The most that lie in one doubling.
+    pub per_doubling: usize,
+}
+
+impl Buckets {
+    /// Steps of 16 rows, or 3% of a long run, where a program takes milliseconds to build.
+    pub const FINE: Self = Self::new(16, 32);
+    /// Steps of 128 rows, or 6%.
+    pub const COARSE: Self = Self::new(128, 16);
+    /// Where a program takes seconds to compile.
+    pub const POWERS_OF_TWO: Self = Self::new(128, 1);
+
+    const fn new(multiple: usize, per_doubling: usize) -> Self {
+        Self {
+            multiple,
+            per_doubling,
+        }
+    }
+
+    /// The row count of the program that holds this many.
+    pub fn round(self, rows: usize) -> usize {
+        let power = rows.next_power_of_two();
+        match rows < self.multiple {
+            true => power,
+            false => rows.next_multiple_of((power / 2 / self.per_doubling).max(self.multiple)),
+        }
+    }
+}
+
 /// Hardware that runs graphs.
 pub trait Backend: Send {
     /// What runs the programs, for the log.
@@ -51,10 +95,15 @@ pub trait Backend: Send {
     /// The fastest type to compute in on this hardware.
     fn fastest_dtype(&self) -> DType;
 
+    /// The device, unless it is a CPU.
+    fn accelerator(&self) -> Option<Accelerator> {
+        None
+    }
+
     /// Sets a piece of state. Programs may write to the tensor in place.
     fn put(&mut self, name: &str, tensor: Tensor) -> Result<()>;
 
-    /// A piece of state. As with a Candle `Var`, a later run may change the tensor in place.
+    /// A piece of state, on the CPU. As with a Candle `Var`, a later run may change the tensor in place.
     fn get(&self, name: &str) -> Result<Tensor>;
 
     /// The memory that running this graph would take, beside its inputs.

@@ -14,8 +14,9 @@ pub fn evaluate(primitive: &Primitive, x: &[Tensor], device: &Device) -> Result<
         Primitive::Iota(length) => Tensor::arange(0, length as u32, device),
         Primitive::Uniform { salt, columns } => {
             let keys = x[0].to_vec1::<u32>()?;
+            let first = x.get(1).map_or(Ok(0), Tensor::to_scalar::<u32>)?;
             let draws = keys.iter().flat_map(|&key| {
-                (0..columns as u32)
+                (first..first + columns as u32)
                     .map(move |column| random::uniform(random::fold(key, salt), column))
             });
             Tensor::from_iter(draws, device)?.reshape((keys.len(), columns))
@@ -35,7 +36,10 @@ pub fn evaluate(primitive: &Primitive, x: &[Tensor], device: &Device) -> Result<
         Primitive::Compare(Compare::Less) => x[0].lt(&x[1]),
         Primitive::Select => x[0].where_cond(&x[1], &x[2]),
         Primitive::Convert(dtype) => x[0].to_dtype(dtype),
-        Primitive::Detach => Ok(x[0].clone()),
+        Primitive::Detach | Primitive::Offload | Primitive::Reload => Ok(x[0].clone()),
+        Primitive::Rank | Primitive::Collective(_) => {
+            candle_core::bail!("{primitive:?} needs the other ranks")
+        }
         Primitive::Reshape(ref dims) => x[0].reshape(&dims[..]),
         Primitive::Broadcast(ref dims) => x[0].broadcast_as(&dims[..]),
         Primitive::Transpose(a, b) => x[0].transpose(a, b),

@@ -44,10 +44,8 @@ impl Backend for Reference {
     }
 
     fn get(&self, name: &str) -> Result<Tensor> {
-        self.state
-            .get(name)
-            .cloned()
-            .with_context(|| format!("there is no {name}"))
+        let tensor = self.state.get(name);
+        Ok((tensor.with_context(|| format!("there is no {name}"))?).to_device(&Device::Cpu)?)
     }
 
     fn workspace_bytes(&self, graph: &Graph) -> Result<usize> {

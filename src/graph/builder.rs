@@ -4,8 +4,8 @@ use anyhow::Result;
 use candle_core::DType;
 
 use super::{
-    Binary, Coarse, Compare, Dot, Graph, Input, Node, Op, Origin, Primitive, Reduce, Shape, Unary,
-    Value,
+    Binary, Coarse, Collective, CollectiveKind, Compare, Dot, Graph, Group, Input, Node, Op,
+    Origin, Primitive, Reduce, Shape, Unary, Value,
 };
 
 /// Appends nodes to a graph.
@@ -278,6 +278,16 @@ impl Builder {
 
     pub fn dot(&mut self, dot: Dot, left: Value, right: Value) -> Value {
         self.primitive(Primitive::Dot(dot), &[left, right])
+    }
+
+    pub fn collective(&mut self, kind: CollectiveKind, group: Group, x: Value) -> Value {
+        let collective = Primitive::Collective(Collective { kind, group });
+        self.unless(group.size == 1, collective, x)
+    }
+
+    /// The sum over the ranks of a group.
+    pub fn sum_over(&mut self, group: Group, x: Value) -> Value {
+        self.collective(CollectiveKind::AllReduce(Reduce::Sum), group, x)
     }
 
     fn unless(&mut self, redundant: bool, op: Primitive, x: Value) -> Value {

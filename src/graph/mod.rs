@@ -4,19 +4,23 @@
 //! defined by its decomposition into primitives, and is the unit that a tuned kernel replaces.
 
 mod builder;
+mod mesh;
 mod op;
 mod primitive;
 mod print;
 pub mod random;
 mod shape;
+mod sharding;
 mod verify;
 
 use std::sync::Arc;
 
 pub use builder::Builder;
+pub use mesh::{Collective, CollectiveKind, Group, Mesh};
 pub use op::{Backward, BackwardInputs, Coarse, Gradient, Op, Wanted};
 pub use primitive::{Binary, Compare, Dot, Primitive, Reduce, Unary};
 pub use shape::Shape;
+pub use sharding::{Run, Sharding, Split};
 
 /// A symbolic tensor: an input of a graph, or an output of one of its nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +72,8 @@ pub struct Input {
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     shapes: Vec<Shape>,
+    /// The ranks that run it together. Each runs the same nodes, on its own inputs.
+    pub mesh: Mesh,
     pub nodes: Vec<Node>,
     /// Inputs given anew for each run, such as tokens.
     pub feeds: Vec<Input>,

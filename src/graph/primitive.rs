@@ -1,7 +1,7 @@
 use anyhow::{Result, bail, ensure};
 use candle_core::DType;
 
-use super::Shape;
+use super::{Collective, Shape};
 
 /// An op that both Candle and StableHLO can run. Nothing broadcasts or converts implicitly.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,6 +11,7 @@ pub enum Primitive {
     /// The u32 vector `0, 1, ..` of this length.
     Iota(usize),
     /// From a u32 key for each row, a row of f32 draws in `[0, 1)`. See [`super::random`].
+    /// A second input, a u32 scalar, is the number of the first column.
     Uniform {
         salt: u32,
         columns: usize,
@@ -48,6 +49,13 @@ pub enum Primitive {
     ScatterAdd,
     /// `(table, indices, rows)`: the table with those rows replaced. The indices are distinct.
     Scatter,
+    /// The number of the rank that runs it, a u32 scalar.
+    Rank,
+    Collective(Collective),
+    /// The identity, with its result in host memory. Only `Reload` reads that.
+    Offload,
+    /// The identity, from host memory back to the device's.
+    Reload,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,14 +115,24 @@ impl Dot {
 }
 
 impl Primitive {
+    /// Whether it may go on beside later nodes. See [`crate::passes::awaited_at`].
+    pub fn is_transfer(&self) -> bool {
+        matches!(self, Self::Collective(_) | Self::Offload | Self::Reload)
+    }
+
     /// The shape of the one output.
     pub(super) fn shape(&self, inputs: &[&Shape]) -> Result<Shape> {
         use Primitive::*;
         Ok(match (self, inputs) {
             (Fill(shape, _), []) => shape.clone(),
             (&Iota(length), []) => Shape::new(DType::U32, [length]),
-            (&Uniform { columns, .. }, [keys]) => Shape::new(DType::F32, [indices(keys)?, columns]),
-            (Unary(_) | Scale(_) | Detach, &[x]) => x.clone(),
+            (&Uniform { columns, .. }, [keys, first @ ..]) if first.len() < 2 => {
+                (first.iter()).try_for_each(|first| first.expect(DType::U32, &[]))?;
+                Shape::new(DType::F32, [indices(keys)?, columns])
+            }
+            (Rank, []) => Shape::new(DType::U32, []),
+            (Collective(collective), [x]) => collective.shape(x)?,
+            (Unary(_) | Scale(_) | Detach | Offload | Reload, &[x]) => x.clone(),
             (Binary(_), &[a, b]) => b.expect_same(a).map(|()| a.clone())?,
             (Compare(_), [a, b]) => b.expect_same(a).map(|()| a.with_dtype(DType::U8))?,
             (Select, &[mask, a, b]) => {

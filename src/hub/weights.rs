@@ -230,6 +230,11 @@ impl Weights {
         VarBuilder::from_backend(Box::new(self.clone()), dtype, device.clone())
     }
 
+    /// A range of a tensor's elements, as a vector of the type that it is stored in.
+    pub fn elements(&self, name: &str, range: Range<usize>) -> Result<Tensor> {
+        self.stored(name)?.read(range)
+    }
+
     fn stored(&self, name: &str) -> Result<&Stored> {
         self.tensors.get(name).with_context(|| {
             let folder = self

@@ -15,5 +15,5 @@ pub use layers::{Embedding, Mlp, Norm};
 pub use layout::{Layout, Part};
 pub use linear::Linear;
 pub use lora_config::LoraConfig;
-pub use parameter::{Method, Parameter, Parameters, Role};
+pub use parameter::{Axis, Method, Parameter, Parameters, Role};
 pub use pass::{Cache, Pass, Rows, feed};

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use rand::{Rng, SeedableRng};
@@ -5,7 +7,7 @@ use rand_chacha::ChaCha8Rng;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{LoraConfig, Part};
-use crate::graph::{Builder, Shape, Value};
+use crate::graph::{Builder, Mesh, Shape, Sharding, Split, Value};
 
 /// What trains.
 #[derive(Clone, Debug)]
@@ -34,6 +36,36 @@ pub enum Role {
     LoraB,
 }
 
+/// What lies along an axis that tensor parallelism may cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axis {
+    /// Entries of a vocabulary or units of an MLP, which are padded until they divide.
+    Features,
+    /// This many heads, which stay together if they do not divide.
+    Heads(usize),
+    /// This many heads of keys or values, each of which may be on several ranks.
+    SharedHeads(usize),
+}
+
+impl Axis {
+    /// How this many ranks cut it, if it is at `axis` and of this length.
+    pub fn split(self, axis: usize, length: usize, ranks: usize) -> Option<Split> {
+        let divides = |heads: usize, pieces: usize| heads.is_multiple_of(pieces);
+        let pieces = match self {
+            Self::Features => ranks,
+            Self::Heads(heads) => Some(ranks).filter(|&ranks| divides(heads, ranks))?,
+            Self::SharedHeads(heads) => {
+                (1..=heads).rfind(|&pieces| divides(heads, pieces) && divides(ranks, pieces))?
+            }
+        };
+        (pieces > 1).then_some(Split {
+            axis,
+            length,
+            pieces,
+        })
+    }
+}
+
 /// A named tensor of a model.
 #[derive(Clone, Debug)]
 pub struct Parameter {
@@ -44,11 +76,23 @@ pub struct Parameter {
     pub trainable: bool,
     /// Whether it is in the result: it trains, or would if its part of the model were not frozen.
     pub saved: bool,
+    /// The axis that tensor parallelism cuts, by its number.
+    pub divisible: Option<(usize, Axis)>,
 }
 
 impl Parameter {
     pub fn value(&self, g: &mut Builder) -> Value {
         g.state(&self.name, self.shape.clone())
+    }
+
+    /// How it lies on a mesh. So do its gradient and its moments.
+    pub fn sharding(&self, mesh: Mesh) -> Sharding {
+        let split = |(at, axis): (usize, Axis)| axis.split(at, self.shape.dims[at], mesh.tensor);
+        Sharding {
+            whole: self.shape.clone(),
+            split: self.divisible.and_then(split),
+            mesh,
+        }
     }
 
     /// The path of the module that holds it.
@@ -68,11 +112,19 @@ impl Parameter {
     /// Fresh values, distributed as transformers and PEFT draw them. They depend on the seed and
     /// the name alone.
     pub fn initial(&self, seed: u64, deviation: f32) -> Result<Tensor> {
-        let mut random = ChaCha8Rng::seed_from_u64(xxh3_64_with_seed(self.name.as_bytes(), seed));
+        (self.sharding(Mesh::ALONE)).read(0, self.draws(seed, deviation))
+    }
+
+    /// Gives any range of the [`initial`](Self::initial) values, without drawing the rest.
+    pub fn draws(&self, seed: u64, deviation: f32) -> impl FnMut(Range<usize>) -> Result<Tensor> {
+        /// Each run of this many elements has a random stream of its own.
+        const STREAM: usize = 1 << 16;
+        let key = xxh3_64_with_seed(self.name.as_bytes(), seed);
         let bound = (self.shape.dims[self.shape.dims.len() - 1] as f32)
             .sqrt()
             .recip();
-        let draw = |_| match self.role {
+        let role = self.role;
+        let draw = move |random: &mut ChaCha8Rng| match role {
             Role::Linear | Role::Projection | Role::Embedding => {
                 deviation * random.sample::<f32, _>(rand_distr::StandardNormal)
             }
@@ -80,10 +132,27 @@ impl Parameter {
             Role::LoraB | Role::Bias => 0.0,
             Role::Norm { offset } => 1.0 - offset,
         };
-        let values = Tensor::from_iter((0..self.shape.elements()).map(draw), &Device::Cpu)?;
-        Ok(values
-            .reshape(&self.shape.dims[..])?
-            .to_dtype(self.shape.dtype)?)
+        // The generator, and the element that it draws next.
+        let (mut random, mut next) = (ChaCha8Rng::seed_from_u64(key), 0);
+        move |range| {
+            let stream_start = range.start / STREAM * STREAM;
+            if !(stream_start..=range.start).contains(&next) {
+                next = stream_start;
+            }
+            let mut values = Vec::with_capacity(range.len());
+            for element in next..range.end {
+                if element.is_multiple_of(STREAM) {
+                    random = ChaCha8Rng::seed_from_u64(key);
+                    random.set_stream((element / STREAM) as u64);
+                }
+                let value = draw(&mut random);
+                if element >= range.start {
+                    values.push(value);
+                }
+            }
+            next = range.end;
+            Ok(Tensor::from_vec(values, range.len(), &Device::Cpu)?)
+        }
     }
 }
 
@@ -100,6 +169,18 @@ pub struct Parameters<'a> {
 impl Parameters<'_> {
     /// Declares the parameter `module.name`.
     pub fn declare(&mut self, module: &str, name: &str, dims: &[usize], role: Role) -> Parameter {
+        self.divisible(module, name, dims, role, None)
+    }
+
+    /// The same, with an axis that tensor parallelism cuts.
+    pub fn divisible(
+        &mut self,
+        module: &str,
+        name: &str,
+        dims: &[usize],
+        role: Role,
+        divisible: Option<(usize, Axis)>,
+    ) -> Parameter {
         let is_lora = matches!(role, Role::LoraA | Role::LoraB);
         let saved = match self.method {
             Method::Frozen => false,
@@ -122,6 +203,7 @@ impl Parameters<'_> {
             role,
             trainable,
             saved,
+            divisible,
         };
         self.all.push(parameter.clone());
         parameter

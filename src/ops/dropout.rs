@@ -6,8 +6,10 @@ use candle_core::DType;
 use super::{expect_inputs, unpack};
 use crate::graph::{Builder, Coarse, Gradient, Primitive, Shape, Value};
 
-/// `(x, keys)`: zeroes elements at random and scales up the rest. The mask is a function of each
+/// `(x, keys, first?)`: zeroes elements at random and scales up the rest. The mask is a function of each
 /// row's key, so it is never stored.
+///
+/// If `x` is a rank's piece of wider rows, the u32 scalar `first` is the number of its first column.
 #[derive(Clone, Copy, Debug)]
 pub struct Dropout {
     /// The chance that an element is dropped, below one.
@@ -18,15 +20,21 @@ pub struct Dropout {
 
 impl Coarse for Dropout {
     fn shapes(&self, inputs: &[&Shape]) -> Result<Vec<Shape>> {
+        let inputs = match inputs {
+            [inputs @ .., first] if inputs.len() == 2 => {
+                first.expect(DType::U32, &[]).map(|()| inputs)?
+            }
+            _ => inputs,
+        };
         let [x, keys] = expect_inputs(inputs)?;
         keys.expect(DType::U32, &[x.matrix()?.0])?;
         Ok(vec![x.clone()])
     }
 
     fn decompose(&self, g: &mut Builder, inputs: &[Value]) -> Vec<Value> {
-        let [x, keys] = unpack(inputs);
+        let [x] = unpack(inputs);
         let (dtype, columns, salt) = (g.dtype(x), g.dims(x)[1], self.salt);
-        let draws = g.primitive(Primitive::Uniform { salt, columns }, &[keys]);
+        let draws = g.primitive(Primitive::Uniform { salt, columns }, &inputs[1..]);
         let rate = g.constant(draws, self.rate.into());
         let dropped = g.less(draws, rate);
         let x = g.to_f32(x);

@@ -15,6 +15,6 @@ mod tests;
 pub use decompose::decompose;
 pub use differentiate::{Variable, differentiate};
 pub use fuse::fuse;
-pub use memory::{Carry, MemoryPlan, Place, last_uses};
+pub use memory::{Carry, MemoryPlan, Place, awaited_at, last_uses};
 pub use prune::prune;
 pub use recompute::recompute;

@@ -106,7 +106,11 @@ impl Engine {
     }
 
     /// The program that does a task on this much.
-    pub fn program(&mut self, task: Task, size: Size) -> Result<Program> {
+    pub fn program(&mut self, mut task: Task, size: Size) -> Result<Program> {
+        if let Task::Accumulate { last, .. } = &mut task {
+            // Where no shard has a second holder, the last micro-batch is like any other.
+            *last &= self.model.mesh.data * self.model.mesh.tensor > 1;
+        }
         let pass = self.model.pass(task, size, self.positions, self.cache);
         if let Some(&(.., program)) = self
             .programs

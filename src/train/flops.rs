@@ -38,6 +38,7 @@ impl Flops {
         let task = Task::Accumulate {
             smoothing: 0.0,
             remat: RematPolicy::None,
+            last: false,
         };
         let images = model.most_images.min(1);
         let vision = model.decoder.config.vision.as_ref().filter(|_| images > 0);

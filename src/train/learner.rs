@@ -122,6 +122,7 @@ impl Learner {
         Task::Accumulate {
             smoothing: self.smoothing,
             remat: self.plan.remat,
+            last: false,
         }
     }
 

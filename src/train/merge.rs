@@ -47,6 +47,8 @@ impl Loaded {
             decoder: Decoder::new(config, &Method::Frozen, DType::F32),
             method: Method::Frozen,
             most_images: 0,
+            mesh: Default::default(),
+            buckets: crate::backend::Buckets::FINE,
             precision: Precision {
                 compute: DType::F32,
                 frozen: DType::F32,

@@ -1,7 +1,7 @@
 //! A model as the settings describe it, and where each of its parameters comes from.
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use rayon::prelude::*;
 
 use super::{
@@ -9,8 +9,9 @@ use super::{
     plan::Room,
 };
 use crate::{
-    backend::Backend,
+    backend::{Backend, Buckets},
     data::Data,
+    graph::{Mesh, Sharding},
     hub::{Adapter, ModelFiles, Weights},
     models::{Decoder, DecoderConfig},
     nn::{Method, Parameter, Part},
@@ -31,9 +32,17 @@ pub struct Model {
     pub precision: Precision,
     /// The most pictures in one example of its data.
     pub most_images: usize,
+    pub mesh: Mesh,
+    /// The token counts that its backend has programs for.
+    pub buckets: Buckets,
 }
 
 impl Model {
+    /// How a parameter, its gradient and its moments lie on the mesh.
+    pub fn sharding(&self, parameter: &Parameter) -> Sharding {
+        parameter.sharding(self.mesh)
+    }
+
     pub fn trainable(&self) -> impl Iterator<Item = &Parameter> {
         self.decoder
             .parameters
@@ -58,6 +67,8 @@ pub struct Loader<'a> {
     /// Whether any training example has a picture.
     trains_on_images: bool,
     most_images: usize,
+    mesh: Mesh,
+    buckets: Buckets,
     pub config: DecoderConfig,
 }
 
@@ -75,6 +86,17 @@ impl<'a> Loader<'a> {
         purpose: Purpose,
         backend: &dyn Backend,
     ) -> Result<Self> {
+        Self::on(Mesh::ALONE, settings, files, purpose, backend)
+    }
+
+    /// The same, for a model that the ranks of a mesh share.
+    pub fn on(
+        mesh: Mesh,
+        settings: &'a Settings,
+        files: &'a ModelFiles,
+        purpose: Purpose,
+        backend: &dyn Backend,
+    ) -> Result<Self> {
         let config = DecoderConfig::from_json(&files.config()?)?;
         let mut loader = Self {
             settings,
@@ -83,6 +105,8 @@ impl<'a> Loader<'a> {
             fastest: backend.fastest_dtype(),
             trains_on_images: false,
             most_images: 1,
+            mesh,
+            buckets: (backend.accelerator()).map_or(Buckets::FINE, |device| device.buckets),
             config,
         };
         // The least that it can need, whatever the data turns out to hold.
@@ -127,6 +151,8 @@ impl<'a> Loader<'a> {
             method,
             precision,
             most_images: if has_tower { self.most_images } else { 0 },
+            mesh: self.mesh,
+            buckets: self.buckets,
         })
     }
 
@@ -175,25 +201,31 @@ impl<'a> Loader<'a> {
 }
 
 impl Stored {
-    /// Reads every parameter, and draws those of a new adapter.
+    /// Reads every parameter of a model that is on one rank, and draws those of a new adapter.
     pub fn load(&self, model: &Model, seed: u64) -> Result<Vec<(String, Tensor)>> {
-        let [base, adapter] = [Some(&self.base), self.adapter.as_ref()]
-            .map(|weights| weights.map(|weights| weights.var_builder(DType::F32, &Device::Cpu)));
+        self.load_shards(model, seed, 0)
+    }
+
+    /// The same for one rank of the model's mesh, which reads and draws its own shards alone.
+    pub fn load_shards(
+        &self,
+        model: &Model,
+        seed: u64,
+        rank: usize,
+    ) -> Result<Vec<(String, Tensor)>> {
         let load = |parameter: &Parameter| {
-            let Parameter {
-                name, shape, saved, ..
-            } = parameter;
-            let source = adapter
-                .as_ref()
-                .filter(|_| *saved)
-                .or(base.as_ref().filter(|_| !parameter.is_lora()));
-            let tensor = match source {
-                Some(source) => source
-                    .get_with_hints_dtype(&shape.dims[..], name, Default::default(), shape.dtype)
-                    .with_context(|| format!("cannot load {name}"))?,
-                None => parameter.initial(seed, model.decoder.config.initializer_range)?,
+            let (name, sharding) = (&parameter.name, model.sharding(parameter));
+            let source = (self.adapter.as_ref().filter(|_| parameter.saved))
+                .or(Some(&self.base).filter(|_| !parameter.is_lora()));
+            let deviation = model.decoder.config.initializer_range;
+            let shard = match source {
+                Some(source) => sharding.read(rank, |range| source.elements(name, range)),
+                None => sharding.read(rank, parameter.draws(seed, deviation)),
             };
-            Ok((name.clone(), tensor))
+            Ok((
+                name.clone(),
+                shard.with_context(|| format!("cannot load {name}"))?,
+            ))
         };
         model.decoder.parameters.par_iter().map(load).collect()
     }

@@ -191,9 +191,13 @@ impl Room {
                 let task = Task::Accumulate {
                     smoothing: settings.label_smoothing_factor as f32,
                     remat,
+                    last: true,
                 };
-                let budget = model.budget(micro_batch_tokens);
-                let pass = model.pass(task, budget.bucket(), longest_example, None);
+                let budget = Size {
+                    tokens: model.buckets.round(micro_batch_tokens),
+                    ..model.budget(micro_batch_tokens)
+                };
+                let pass = model.pass(task, budget, longest_example, None);
                 memory.activations =
                     backend.workspace_bytes(&programs::graph(model, task, &pass)?)?;
                 let could_shrink = budgets.get(index + 1) >= Some(&EFFICIENT_BUDGET);

@@ -24,7 +24,13 @@ pub const PICKS: &str = "picks";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Task {
     /// As `Evaluate`, and adds the loss's gradients, by [`LOSS_WEIGHT`], to their sums.
-    Accumulate { smoothing: f32, remat: RematPolicy },
+    Accumulate {
+        smoothing: f32,
+        remat: RematPolicy,
+        /// Whether it is the step's last micro-batch, which also sums the gradients over the ranks
+        /// that hold the same shard.
+        last: bool,
+    },
     /// Gives the summed loss of the targets, and how many were ranked first.
     Evaluate { smoothing: f32 },
     /// Gives the logits of this many [`PICKS`].

@@ -153,8 +153,9 @@ impl Lowering {
                 lookup::scatter_add(x[0].matrix(), x[1].elements(), scale, None, y[0].matrix())
             })
         } else if let Some(&Dropout { rate, salt }) = op.downcast() {
-            let draw = move |key, column| random::uniform(random::fold(key, salt), column);
             Kernel::new(move |x, y| {
+                let first = x.get(2).map_or(0, |first| first.elements::<u32>()[0]);
+                let draw = move |key, at: u32| random::uniform(random::fold(key, salt), first + at);
                 elementwise::dropout(x[0].matrix(), x[1].elements(), rate, draw, y[0].matrix())
             })
         } else if let Some(GlobalNorm) = op.downcast() {

@@ -41,6 +41,8 @@ fn model(config: &Value, method: Method, frozen_parts: &[Part]) -> Model {
         decoder: Decoder::freezing(config, &method, precision.frozen, frozen_parts),
         method,
         precision,
+        mesh: Default::default(),
+        buckets: crate::backend::Buckets::FINE,
     }
 }
 
@@ -48,6 +50,7 @@ fn training_graph_of(model: &Model, remat: RematPolicy) -> Graph {
     let task = Task::Accumulate {
         smoothing: 0.0,
         remat,
+        last: true,
     };
     let size = Size {
         tokens: 512,
