@@ -85,7 +85,7 @@ impl Decoder {
         }
     }
 
-    /// The final hidden state of each of the pass's tokens.
+    /// The final hidden state of each row of the pass's [ending](Pass::ending).
     pub fn hidden(&self, g: &mut Builder, pass: &Pass) -> Value {
         let mut x = self.embedding.forward(g, pass, feed::IDS);
         if let Some(vision) = self.vision.as_ref().filter(|_| pass.images > 0) {
@@ -94,7 +94,10 @@ impl Decoder {
         for (block, layer) in self.blocks.iter().zip(&self.config.layers) {
             let shape = Shape::new(DType::F32, [pass.positions, self.config.head_dim]);
             let rope_table = g.state(&rope_name(layer.rope), shape);
-            x = block.forward(g, pass, x, Some(rope_table));
+            let targets = pass
+                .targets
+                .filter(|_| block.index + 1 == self.blocks.len());
+            x = block.forward(g, &Pass { targets, ..*pass }, x, Some(rope_table));
         }
         self.norm.forward(g, x)
     }

@@ -56,6 +56,7 @@ impl Tower {
         Pass {
             rows: Rows::Patches,
             tokens: pass.images * self.config.patches(),
+            targets: None,
             cache: None,
             ..*pass
         }

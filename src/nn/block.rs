@@ -1,5 +1,8 @@
-use super::{Mlp, Norm, Pass, SelfAttention};
-use crate::graph::{Builder, Value};
+use super::{Mlp, Norm, Pass, SelfAttention, feed};
+use crate::{
+    graph::{Builder, Value},
+    ops::Lookup,
+};
 
 /// One layer of a pre-norm transformer, be it a decoder or a vision tower.
 #[derive(Debug)]
@@ -16,15 +19,21 @@ pub struct Block {
 }
 
 impl Block {
+    /// It drops the rows without a target, if the pass says so, before its MLP.
     pub fn forward(&self, g: &mut Builder, pass: &Pass, x: Value, rope: Option<Value>) -> Value {
         let layer = |g: &mut Builder| {
             let y = self.before_attention.forward(g, x);
             let y = self.attention.forward(g, pass, y, rope);
             let y = Norm::optional(&self.after_attention, g, y);
-            let x = g.add(x, y);
+            let mut x = g.add(x, y);
 
+            let ending = pass.ending();
+            if pass.targets.is_some() {
+                let rows = ending.per_token(g, feed::TARGET_ROWS);
+                x = g.apply(Lookup::plain(pass.dtype), &[x, rows]);
+            }
             let y = self.before_mlp.forward(g, x);
-            let y = self.mlp.forward(g, pass, y);
+            let y = self.mlp.forward(g, &ending, y);
             let y = Norm::optional(&self.after_mlp, g, y);
             g.add(x, y)
         };

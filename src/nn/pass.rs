@@ -8,6 +8,8 @@ pub mod feed {
     pub const POSITIONS: &str = "positions";
     /// The row of the cache that each token's key and value go to.
     pub const CACHE_ROWS: &str = "cache rows";
+    /// For each row that reaches the loss, which token it is.
+    pub const TARGET_ROWS: &str = "target rows";
     /// For each patch, its pixels, in f32.
     pub const PIXELS: &str = "pixels";
     /// For each patch, its place in its picture.
@@ -23,18 +25,23 @@ pub mod feed {
 pub enum Rows {
     Tokens,
     Patches,
+    /// The tokens that have a target. They attend to nothing any more.
+    Targets,
 }
 
 impl Rows {
     /// The feed of the keys that each row attends to, as [`Attention`](crate::ops::Attention)
     /// takes them.
     pub fn spans(self) -> &'static str {
-        ["spans", "patch spans"][self as usize]
+        match self {
+            Self::Patches => "patch spans",
+            Self::Tokens | Self::Targets => "spans",
+        }
     }
 
     /// The feed of the key of each row's dropout masks.
     pub fn dropout_keys(self) -> &'static str {
-        ["dropout keys", "patch dropout keys"][self as usize]
+        ["dropout keys", "patch dropout keys", "target dropout keys"][self as usize]
     }
 }
 
@@ -44,6 +51,8 @@ pub struct Pass {
     pub rows: Rows,
     /// How many rows there are.
     pub tokens: usize,
+    /// If set, only this many rows, the [`feed::TARGET_ROWS`], go on after the last attention.
+    pub targets: Option<usize>,
     /// How many pictures are among them.
     pub images: usize,
     /// The type of activations.
@@ -70,6 +79,16 @@ impl Cache {
 }
 
 impl Pass {
+    /// The rest of the pass, after the last attention.
+    pub fn ending(&self) -> Self {
+        self.targets.map_or(*self, |tokens| Self {
+            rows: Rows::Targets,
+            tokens,
+            targets: None,
+            ..*self
+        })
+    }
+
     /// The feed of this name, with one number for each token.
     pub fn per_token(&self, g: &mut Builder, name: &str) -> Value {
         g.feed(name, Shape::new(DType::U32, [self.tokens]))

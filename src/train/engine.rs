@@ -146,6 +146,7 @@ impl Model {
         Pass {
             rows: Rows::Tokens,
             tokens: size.tokens,
+            targets: Some(size.targets).filter(|&targets| targets < size.tokens),
             images: size.images,
             dtype: self.precision.compute,
             positions,

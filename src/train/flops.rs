@@ -43,7 +43,7 @@ impl Flops {
         let images = model.most_images.min(1);
         let vision = model.decoder.config.vision.as_ref().filter(|_| images > 0);
         let (tokens, patches) = vision.map_or((1, 0), |v| (v.tokens(), v.tower.patches()));
-        let pass = model.pass(task, Size { tokens, images }, 1, None);
+        let pass = model.pass(task, Size::new(tokens, images), 1, None);
         let (graph, tokens) = (programs::graph(model, task, &pass)?, tokens as f64);
         let mut flops = Self::default();
         for node in &graph.nodes {

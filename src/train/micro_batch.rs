@@ -51,15 +51,27 @@ pub fn indivisible_at(bidirectional: &[Range<usize>], at: usize) -> Option<&Rang
 pub struct Size {
     pub tokens: usize,
     pub images: usize,
+    /// The rows that go through the last MLP and the head.
+    pub targets: usize,
 }
 
 impl Size {
+    /// With room for every token to have a target.
+    pub fn new(tokens: usize, images: usize) -> Self {
+        Self {
+            tokens,
+            images,
+            targets: tokens,
+        }
+    }
+
     fn of(example: &Example) -> Self {
         let tokens = inputs(example);
         let read = (example.images.iter()).filter(|image| image.tokens.start < tokens);
         Self {
             tokens,
             images: read.count(),
+            targets: targets(example),
         }
     }
 
@@ -67,13 +79,19 @@ impl Size {
         Self {
             tokens: self.tokens + other.tokens,
             images: self.images + other.images,
+            targets: self.targets + other.targets,
         }
     }
 
     /// The size of the program that holds this much.
     pub fn bucket(self) -> Self {
+        let tokens = bucket(self.tokens);
+        // Targets are counted in eighths of the tokens, since each count is another program.
+        let unit = tokens.div_ceil(8).next_multiple_of(16);
+        let targets = self.targets.max(1).next_multiple_of(unit);
         Self {
-            tokens: bucket(self.tokens),
+            tokens,
+            targets: targets.min(tokens),
             ..self
         }
     }
@@ -188,7 +206,7 @@ impl Tokens {
             let pictures: Vec<&[f32]> = self.pictures.iter().map(|pixels| &**pixels).collect();
             feeds.extend(vision.feeds(&pictures, &self.picture_rows)?);
         }
-        Ok((Size { tokens, images }, feeds))
+        Ok((Size::new(tokens, images), feeds))
     }
 }
 
@@ -199,7 +217,7 @@ pub fn feeds(decoder: &Decoder, examples: &[&Example], step_key: u32) -> Result<
     let (mut token_keys, mut patch_keys) = (Vec::new(), Vec::new());
     let patches = (decoder.config.vision.as_ref()).map_or(0, |vision| vision.tower.patches());
     for example in examples {
-        let (Size { tokens, images }, key) = (
+        let (Size { tokens, images, .. }, key) = (
             Size::of(example),
             random::key(&[step_key.into(), example.id]),
         );
@@ -219,10 +237,28 @@ pub fn feeds(decoder: &Decoder, examples: &[&Example], step_key: u32) -> Result<
         targets.extend((1..=tokens).map(target));
     }
     let (size, mut feeds) = run.finish(decoder, targets.len())?;
-    targets.resize(size.tokens, HeadLoss::IGNORED);
     token_keys.resize(size.tokens, 0);
+    let mut rows: Vec<u32> = (0..)
+        .zip(&targets)
+        .filter(|&(_, &id)| id != HeadLoss::IGNORED)
+        .map(|(row, _)| row)
+        .collect();
+    let size = Size {
+        targets: rows.len(),
+        ..size
+    }
+    .bucket();
+    if size.targets < size.tokens {
+        targets.retain(|&id| id != HeadLoss::IGNORED);
+    }
+    targets.resize(size.targets, HeadLoss::IGNORED);
+    // A spare row's gradient is zero, so it can be any token.
+    rows.extend(rows.len() as u32..size.targets as u32);
+    let target_keys = rows.iter().map(|&row| token_keys[row as usize]).collect();
     for (name, numbers) in [
         (TARGETS, targets),
+        (feed::TARGET_ROWS, rows),
+        (Rows::Targets.dropout_keys(), target_keys),
         (Rows::Tokens.dropout_keys(), token_keys),
         (Rows::Patches.dropout_keys(), patch_keys),
     ] {

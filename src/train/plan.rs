@@ -41,7 +41,7 @@ impl Model {
             // Pictures come with some text.
             fitting.min((tokens - 1) / vision.tokens())
         });
-        Size { tokens, images }
+        Size::new(tokens, images)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
     settings::RematPolicy,
 };
 
-/// The id that follows each token, or [`HeadLoss::IGNORED`](crate::ops::HeadLoss::IGNORED).
+/// The id that follows each row that reaches the loss, or [`HeadLoss::IGNORED`](crate::ops::HeadLoss::IGNORED).
 pub const TARGETS: &str = "targets";
 /// One over the number of targets in the whole step.
 pub const LOSS_WEIGHT: &str = "loss weight";
@@ -42,8 +42,9 @@ pub fn graph(model: &Model, task: Task, pass: &Pass) -> Result<Graph> {
     let hidden = decoder.hidden(&mut g, pass);
     g.graph.outputs = match task {
         Task::Accumulate { smoothing, .. } | Task::Evaluate { smoothing } => {
-            let targets = pass.per_token(&mut g, TARGETS);
-            decoder.loss(&mut g, pass, hidden, targets, smoothing)
+            let ending = pass.ending();
+            let targets = ending.per_token(&mut g, TARGETS);
+            decoder.loss(&mut g, &ending, hidden, targets, smoothing)
         }
         Task::Predict { picks } => {
             let picks = g.feed(PICKS, Shape::new(DType::U32, [picks]));

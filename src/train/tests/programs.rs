@@ -52,10 +52,7 @@ fn training_graph_of(model: &Model, remat: RematPolicy) -> Graph {
         remat,
         last: true,
     };
-    let size = Size {
-        tokens: 512,
-        images: model.most_images,
-    };
+    let size = Size::new(512, model.most_images);
     graph(model, task, &model.pass(task, size, 512, None)).unwrap()
 }
 
@@ -154,13 +151,7 @@ fn a_plan_counts_the_tower_and_its_micro_batches_hold_whole_examples() {
         )
     };
     let [trained, frozen] = [&[][..], &[Part::Tower]].map(|parts| plan("paligemma", parts));
-    assert_eq!(
-        trained.0,
-        Size {
-            tokens: 540,
-            images: 2
-        }
-    );
+    assert_eq!(trained.0, Size::new(540, 2));
     assert!(trained.1 > frozen.1 + (300 << 20));
     // One picture of 4,096 patches is already more than the tower's budget.
     assert_eq!(plan("gemma3", &[]).0.images, 1);
@@ -230,13 +221,7 @@ fn micro_batches_hold_each_example_once_within_the_budget() {
             .map(|line| example(line, 0..=random.random_range(0..=longest)))
             .collect();
         let budget = random.random_range(longest..4 * longest) as usize;
-        let groups = split(
-            &examples,
-            Size {
-                tokens: budget,
-                images: 0,
-            },
-        );
+        let groups = split(&examples, Size::new(budget, 0));
         let mut ids: Vec<u64> = groups.iter().flatten().map(|example| example.id).collect();
         ids.sort_unstable();
         assert_eq!(

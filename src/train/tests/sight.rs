@@ -68,6 +68,7 @@ fn the_real_siglip_gives_transformers_features_on_photographs() {
         let pass = tower.pass(&Pass {
             rows: Rows::Tokens,
             tokens: 0,
+            targets: None,
             images: pictures.len(),
             dtype,
             positions: 0,
