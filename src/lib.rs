@@ -14,11 +14,13 @@ pub mod backend;
 pub mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
+pub mod comm;
 pub mod data;
 pub mod export;
 pub mod graph;
 pub mod hub;
 pub mod kernels;
+pub mod launch;
 pub mod models;
 pub mod nn;
 pub mod ops;

@@ -74,7 +74,7 @@ pub fn main() -> ExitCode {
     match outcome {
         Err(error) if !error.is::<ReaderLeft>() => {
             log::error!("{error:#}");
-            ExitCode::FAILURE
+            crate::launch::exit::status(&error).into()
         }
         _ => ExitCode::SUCCESS,
     }

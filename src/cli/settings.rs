@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Arg, Command};
 
-use crate::settings::{Recipe, Settings, Sources};
+use crate::settings::{BadConfig, Recipe, Settings, Sources};
 
 /// Flatten this into a command, and its settings may come in any order among its flags.
 #[derive(clap::Args)]
@@ -30,6 +30,10 @@ pub(super) struct SettingsArgs {
 impl SettingsArgs {
     /// The recipe and its environment variables, then the files, then the command line.
     pub fn resolve(&self) -> Result<Settings> {
+        (self.sources().and_then(|sources| sources.resolve())).map_err(BadConfig::mark)
+    }
+
+    fn sources(&self) -> Result<Sources> {
         let mut sources = Sources::new();
         if let Some(recipe) = self.recipe.as_deref().map(Recipe::named).transpose()? {
             sources = match self.debug {
@@ -41,7 +45,7 @@ impl SettingsArgs {
         for file in &self.config {
             sources = sources.file(file)?;
         }
-        sources.overrides(&self.settings)?.resolve()
+        sources.overrides(&self.settings)
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::settings::SettingsArgs;
 use super::signals::run_until_signal;
 use super::{outcome, print};
-use crate::Trainer;
+use crate::{Trainer, launch::Place, settings::BadConfig, train::devices};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -31,11 +31,11 @@ pub(super) struct Launch {
     #[arg(long, alias = "dry_run")]
     dry_run: bool,
 
-    /// Devices on each node. This build uses one
+    /// Devices on each node; on the CPU, processes. The default is every accelerator, or one process
     #[arg(long, value_name = "N")]
     devices: Option<NonZeroUsize>,
 
-    /// Nodes to run on. This build uses one
+    /// Nodes to run on
     #[arg(long, value_name = "N")]
     nodes: Option<NonZeroUsize>,
 
@@ -46,21 +46,21 @@ pub(super) struct Launch {
 
 impl Launch {
     pub fn run(&self, settings: &SettingsArgs) -> Result<()> {
-        for (flag, count) in [("--devices", self.devices), ("--nodes", self.nodes)] {
-            let count = count.map_or(1, NonZeroUsize::get);
-            ensure!(
-                count == 1,
-                "{flag} {count} is not built: this build trains on one device. Remove the flag"
-            );
-        }
-        ensure!(
-            self.image.is_none(),
-            "--image is not built: this build trains on this machine. Remove the flag"
-        );
         let settings = settings.resolve()?;
+        let [devices_asked, nodes] = [self.devices, self.nodes].map(|n| n.map(NonZeroUsize::get));
+        let place = Place::detect(nodes).map_err(BadConfig::mark)?;
+        if place.is_none() && (nodes > Some(1) || self.image.is_some()) {
+            bail!("submitting to a cluster (--nodes 2, --image) is not built");
+        }
         if self.dry_run {
             return print(settings.to_yaml()?);
         }
+        let count = devices(&settings, devices_asked)?.count;
+        ensure!(
+            count == 1 && place.is_none(),
+            "--devices {count} is not built"
+        );
+        settings.mesh(count).map_err(BadConfig::mark)?;
         outcome::show(&run_until_signal(Trainer::new(settings)?)?)
     }
 }

@@ -58,6 +58,10 @@ impl Settings {
             !self.load_best_model_at_end || self.save_strategy != SaveStrategy::Never,
             "load_best_model_at_end needs checkpoints, and save_strategy=no saves none: set it to best"
         );
+        ensure!(
+            self.fsdp_parallelism > 0 || self.tensor_parallelism > 0,
+            "fsdp_parallelism=-1 and tensor_parallelism=-1 both take all the devices: give one a number"
+        );
         self.schedule(1)?;
         ensure!(
             !self.model_name_or_path.is_empty(),

@@ -8,12 +8,13 @@ use serde_json::{Map, Value};
 use super::{KEYS, SaveStrategy, Settings};
 
 /// Sections that leave the result alone, but for the keys in [`WHEN_RANKED`].
-const FREE_SECTIONS: [&str; 5] = [
+const FREE_SECTIONS: [&str; 6] = [
     "Evaluation",
     "Output",
     "Checkpoints",
     "Hub",
     "Hardware and memory",
+    "Several devices",
 ];
 /// These decide it when evaluations choose the result or end the run.
 const WHEN_RANKED: &str = "eval_strategy eval_delay load_best_model_at_end early_stopping_patience \

@@ -3,6 +3,7 @@
 //! Every key of `trl sft` is either built, under TRL's name and with its meaning, or harmless, or
 //! refused. The built ones are declared in `training.rs` and `data.rs`, the others in `unbuilt.rs`.
 
+mod bad_config;
 mod builtin;
 mod check;
 mod data;
@@ -10,6 +11,7 @@ mod derived;
 mod essentials;
 mod key;
 mod kind;
+mod mesh;
 mod print;
 mod shapes;
 mod sources;
@@ -22,6 +24,7 @@ mod yaml;
 
 use std::sync::LazyLock;
 
+pub use bad_config::BadConfig;
 pub use builtin::{Recipe, builtin_dataset};
 pub use data::{DataFiles, DataSettings, DatasetEntry, Packing, Sampling, Truncation};
 pub use derived::Moment;

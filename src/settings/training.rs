@@ -163,6 +163,16 @@ keys! {
             /// After training, log the time that each kind of op took.
             profile: bool = false;
         }
+        "Several devices" {
+            /// Devices that each hold a shard of the weights, gradients and moments. -1 takes all that are left.
+            fsdp_parallelism: i64 = 1, COUNT_OR_UNSET;
+            /// Devices that each compute a piece of every layer. -1 takes all that are left.
+            tensor_parallelism: i64 = 1, COUNT_OR_UNSET;
+            /// Seconds without a heartbeat after which a rank counts as frozen or cut off.
+            heartbeat_timeout: f64 = 60.0, POSITIVE;
+            /// Seconds that ranks wait for one that has not joined, or that lives but hangs. Downloads and saves do not count.
+            ddp_timeout: f64 = 1800.0, POSITIVE;
+        }
         /// The data keys, which in YAML sit beside the others.
         data: DataSettings;
     }

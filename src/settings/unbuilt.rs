@@ -40,7 +40,7 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
     (
         "PyTorch's distributed training",
         "ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters \
-         ddp_static_graph ddp_timeout fsdp_config ignore_bias_buffers local_rank",
+         ddp_static_graph fsdp_config ignore_bias_buffers local_rank",
     ),
     (
         "Uploads, which come at the end and take their token from `HF_TOKEN`",
@@ -79,7 +79,7 @@ const fn refused(names: &'static str, unless: Allowed, remedy: &'static str) -> 
     }
 }
 
-const ONE_DEVICE: &str = "This build trains on one device";
+const OWN_MESH: &str = "Use `--devices`, `--nodes`, `fsdp_parallelism` and `tensor_parallelism`";
 
 pub(super) const REFUSED: &[Refused] = {
     use Allowed::{Off, On, Without, Words};
@@ -150,19 +150,14 @@ pub(super) const REFUSED: &[Refused] = {
             "Rows with `input_ids` are recognised without `skip_prepare_dataset`",
         ),
         refused(
-            "fsdp_parallelism tensor_parallelism",
-            Words(&["1", "-1"]),
-            ONE_DEVICE,
-        ),
-        refused(
             "num_processes num_machines compile_topology_num_slices",
             Words(&["1"]),
-            ONE_DEVICE,
+            OWN_MESH,
         ),
         refused(
             "accelerate_config compile_topology deepspeed fsdp parallelism_config",
             Off,
-            ONE_DEVICE,
+            OWN_MESH,
         ),
         refused(
             "accelerator_config",

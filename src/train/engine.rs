@@ -13,15 +13,37 @@ use super::{
 };
 use crate::{
     backend::{Backend, Feeds, Native, Probe, Program, Reference},
+    comm::World,
     graph::Shape,
     models::config::Rope,
     nn::{Cache, Pass, Rows},
-    settings,
+    settings::{self, Settings},
 };
 
-/// The backend that a setting names.
-pub fn backend(choice: settings::Backend) -> Result<Box<dyn Backend>> {
-    Ok(match choice {
+/// What a backend finds on this machine.
+#[derive(Clone, Copy)]
+pub struct Devices {
+    /// How many to use.
+    pub count: usize,
+    /// Whether one process must drive them all, with a thread for each rank.
+    pub share_a_process: bool,
+}
+
+/// The devices of the backend that the settings name. `asked` is the value of `--devices`.
+pub fn devices(settings: &Settings, asked: Option<usize>) -> Result<Devices> {
+    Ok(match settings.backend {
+        settings::Backend::Auto | settings::Backend::Cpu | settings::Backend::Reference => {
+            Devices {
+                count: asked.unwrap_or(1),
+                share_a_process: false,
+            }
+        }
+    })
+}
+
+/// This rank's backend. It may renumber the ranks, so it is made before anything uses their numbers.
+pub fn backend(settings: &Settings, _world: &mut World) -> Result<Box<dyn Backend>> {
+    Ok(match settings.backend {
         settings::Backend::Auto | settings::Backend::Cpu => Box::new(Native::new()?),
         settings::Backend::Reference => Box::new(Reference::new(Device::Cpu)),
     })

@@ -11,6 +11,7 @@ use super::{
     model::{Loader, Purpose},
 };
 use crate::{
+    comm::World,
     data::{Data, Dataset, ModelLimits, Rows, Tokenizer},
     report::{Sample, counter},
     settings::Settings,
@@ -49,7 +50,7 @@ impl Evaluator {
             use_peft: false,
             ..settings
         };
-        let (backend, scratch) = (backend(settings.backend)?, TempDir::new()?);
+        let (backend, scratch) = (backend(&settings, &mut World::alone())?, TempDir::new()?);
         let files = debug::open_model(&settings, scratch.path())?;
         let loader = Loader::new(&settings, &files, Purpose::Generation, &*backend)?;
         let (template, eos) = (&settings.data.chat_template_path, &settings.data.eos_token);

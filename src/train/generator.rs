@@ -9,6 +9,7 @@ use super::{
     model::{Loader, Purpose},
 };
 use crate::{
+    comm::World,
     data::{Prompt, Tokenizer},
     hub::ModelFiles,
     settings::Settings,
@@ -34,7 +35,7 @@ impl Generator {
     /// Loads `model_name_or_path`. Of the other settings it uses the revision, the types, the
     /// backend and the chat template.
     pub fn new(settings: &Settings) -> Result<Self> {
-        let backend = backend(settings.backend)?;
+        let backend = backend(settings, &mut World::alone())?;
         let files = ModelFiles::open(
             &settings.model_name_or_path,
             settings.model_revision.as_deref(),

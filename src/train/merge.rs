@@ -11,6 +11,7 @@ use super::{
     model::{Loader, Model, Purpose},
 };
 use crate::{
+    comm::World,
     data::Prompt,
     hub::ModelFiles,
     models::{Decoder, DecoderConfig},
@@ -31,7 +32,7 @@ impl Loaded {
             bf16: Some(false),
             ..Settings::default()
         };
-        let backend = backend(settings.backend)?;
+        let backend = backend(&settings, &mut World::alone())?;
         let (model, stored) =
             Loader::new(&settings, files, Purpose::Generation, &*backend)?.open()?;
         let parameters = stored.load(&model, settings.seed)?;
@@ -62,7 +63,7 @@ impl Loaded {
 
     /// The logits, computed in f32, that follow each token.
     pub fn logits(self, prompt: &Prompt) -> Result<Tensor> {
-        let backend = backend(Settings::default().backend)?;
+        let backend = backend(&Settings::default(), &mut World::alone())?;
         Engine::new(self.model, backend, self.parameters)?.logits(prompt.clone())
     }
 

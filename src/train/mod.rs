@@ -34,6 +34,7 @@ mod training;
 pub use crate::report::Sample;
 pub use debug::DEBUG_CONTEXT;
 pub use doctor::{Finding, doctor};
+pub use engine::{Devices, devices};
 pub use evaluator::{Evaluation, Evaluator};
 pub use exact_match::{Answer, ExactMatch};
 pub use generate::Decoding;

@@ -17,6 +17,7 @@ use super::{
 };
 pub use crate::report::Phase;
 use crate::{
+    comm::World,
     data::Data,
     nn::Parameter,
     report::{
@@ -279,7 +280,10 @@ impl Run<'_> {
         let peak_flops = match settings.backend {
             Backend::Reference => None,
             // On a backend of its own, so that the run's holds nothing for it.
-            tuned => Some(measure_peak(&mut *backend(tuned)?, dtype)?),
+            _ => Some(measure_peak(
+                &mut *backend(settings, &mut World::alone())?,
+                dtype,
+            )?),
         };
         Ok(Record {
             model: settings.model_name_or_path.clone(),

@@ -22,6 +22,7 @@ use super::{
 };
 use crate::{
     checkpoint::{Identity, RunFolder, State},
+    comm::World,
     data::{Data, Dataset, ModelLimits, Tokenizer},
     report::{EvalRow, Sample, TrainRow},
     settings::{Moment, Settings},
@@ -129,7 +130,7 @@ impl Stage {
     fn new(settings: Settings) -> Result<Self> {
         let folder = RunFolder::claim(&settings)?;
         push::destination(&settings)?;
-        let backend = backend(settings.backend)?;
+        let backend = backend(&settings, &mut World::alone())?;
         let files = debug::open_model(&settings, folder.path())?;
         let loader = Loader::new(&settings, &files, Purpose::Training, &*backend)?;
 

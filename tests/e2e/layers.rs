@@ -4,11 +4,12 @@ use regex::Regex;
 
 use crate::support::{read_text, repository};
 
-const ORDER: [&str; 16] = [
+const ORDER: [&str; 18] = [
     "graph",
     "ops",
     "passes",
     "kernels",
+    "comm",
     "backend",
     "nn",
     "models",
@@ -20,6 +21,7 @@ const ORDER: [&str; 16] = [
     "report",
     "train",
     "export",
+    "launch",
     "cli",
 ];
 

@@ -80,7 +80,6 @@ fn what_would_change_the_result_is_refused_by_name() {
         "train_sampling_strategy: group_by_length",
         "fsdp: full_shard",
         "deepspeed: {zero_optimization: {stage: 3}}",
-        "fsdp_parallelism: 2",
     ] {
         let name = line.split(':').next().unwrap();
         assert_refused(resolve(line, &[]), &format!("run.yaml:1: {name}: "));

@@ -17,6 +17,7 @@ use super::{
     plan::Room,
 };
 use crate::{
+    comm::World,
     data::{Example, source::Origin},
     hub::{ModelFiles, read_json},
     optim::gradient_name,
@@ -68,7 +69,7 @@ fn learner(folder: impl AsRef<std::path::Path>, settings: &[&str]) -> Learner {
         .resolve_without_data()
         .unwrap();
     let (backend, files) = (
-        backend(settings.backend).unwrap(),
+        backend(&settings, &mut World::alone()).unwrap(),
         ModelFiles::open(&settings.model_name_or_path, None).unwrap(),
     );
     let (model, stored) = Loader::new(&settings, &files, Purpose::Training, &*backend)

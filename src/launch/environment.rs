@@ -1,0 +1,239 @@
+//! How a process learns its place in a job, from its launcher's variables.
+
+use anyhow::{Context, Result, ensure};
+
+/// `ft`'s own variables. They win over any other launcher's.
+pub mod variable {
+    /// The number of nodes, in place of `--nodes`.
+    pub const NODES: &str = "FT_NODES";
+    /// This node's number, from 0. Unset, it is a Kubernetes Job's `JOB_COMPLETION_INDEX`.
+    pub const NODE_RANK: &str = "FT_NODE_RANK";
+    /// In a JobSet of several Jobs, this Job's number.
+    pub const JOB_INDEX: &str = "FT_JOB_INDEX";
+    /// And the number of pods in each.
+    pub const NODES_PER_JOB: &str = "FT_NODES_PER_JOB";
+    /// Node 0's `host` or `host:port`.
+    pub const COORDINATOR: &str = "FT_COORDINATOR";
+    /// Any text that all the job's nodes, and nobody else, are given.
+    pub const SECRET: &str = "FT_JOB_SECRET";
+    /// The coordinator's port where none is named.
+    pub const DEFAULT_PORT: u16 = 6002;
+}
+
+/// A process's place in a job that something else has launched.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Place {
+    pub role: Role,
+    pub node: usize,
+    pub nodes: usize,
+    /// Node 0's `host:port`.
+    pub coordinator: String,
+}
+
+/// What the launcher started a process for.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Role {
+    /// To drive all of a node's devices.
+    Node,
+    /// To be one of `size` ranks.
+    Rank { rank: usize, size: usize },
+}
+
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Place {
+    /// This process's place, if it is in a job. `nodes` is the value of `--nodes`.
+    pub fn detect(nodes: Option<usize>) -> Result<Option<Self>> {
+        Self::read(nodes, &|name| std::env::var(name).ok())
+    }
+
+    fn read(flag: Option<usize>, get: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let variables = Variables(get);
+        let mut found = variables.torchrun()?;
+        if found.is_none() {
+            found = variables.own(flag)?;
+        }
+        if found.is_none() {
+            found = variables.slurm()?;
+        }
+        let Some((role, node, nodes)) = found else {
+            return Ok(None);
+        };
+        if let Some(flag) = flag {
+            ensure!(
+                flag == nodes,
+                "--nodes {flag} contradicts the launcher, which started {nodes}: remove the flag"
+            );
+        }
+        ensure!(
+            node < nodes,
+            "this is node {node} of {nodes}, but nodes are numbered from 0"
+        );
+        let is_alone = match role {
+            Role::Node => nodes == 1,
+            Role::Rank { rank, size } => {
+                ensure!(
+                    rank < size,
+                    "this is rank {rank} of {size}, but ranks are numbered from 0"
+                );
+                size == 1
+            }
+        };
+        let coordinator = match is_alone {
+            true => String::new(),
+            false => variables.coordinator(nodes)?,
+        };
+        Ok(Some(Self {
+            role,
+            node,
+            nodes,
+            coordinator,
+        }))
+    }
+}
+
+/// A role, the node's number and the number of nodes.
+type Found = Option<(Role, usize, usize)>;
+
+impl Variables<'_> {
+    /// The first of these that is set, and its value.
+    fn first<'a>(&self, names: &[&'a str]) -> Option<(&'a str, String)> {
+        let set = |name| (self.0)(name).filter(|value| !value.trim().is_empty());
+        (names.iter()).find_map(|&name| Some((name, set(name)?.trim().into())))
+    }
+
+    fn text(&self, names: &[&str]) -> Option<String> {
+        self.first(names).map(|(_, value)| value)
+    }
+
+    fn number(&self, names: &[&str]) -> Result<Option<usize>> {
+        let parse = |(name, value): (&str, String)| {
+            let number = value.parse::<u16>().ok().map(usize::from);
+            number.with_context(|| format!("{name}={value} is not a whole number below 65536"))
+        };
+        self.first(names).map(parse).transpose()
+    }
+
+    fn own(&self, flag: Option<usize>) -> Result<Found> {
+        let Some(nodes) = self.number(&[variable::NODES, "NNODES"])?.or(flag) else {
+            return Ok(None);
+        };
+        if let Some(node) = self.number(&[variable::NODE_RANK, "NODE_RANK"])? {
+            return Ok(Some((Role::Node, node, nodes)));
+        }
+        let job = self.number(&[variable::JOB_INDEX])?.unwrap_or(0);
+        let first = job * self.number(&[variable::NODES_PER_JOB])?.unwrap_or(1);
+        let pod = self.number(&["JOB_COMPLETION_INDEX"])?;
+        ensure!(
+            pod.is_some()
+                || self
+                    .text(&[variable::NODES, variable::COORDINATOR])
+                    .is_none()
+                || self.slurm()?.is_some(),
+            "{} is not set: give each of the {nodes} nodes its number, from 0",
+            variable::NODE_RANK
+        );
+        Ok(pod.map(|pod| (Role::Node, first + pod, nodes)))
+    }
+
+    fn torchrun(&self) -> Result<Found> {
+        let Some(size) = self.number(&["WORLD_SIZE"])? else {
+            return Ok(None);
+        };
+        let Some(rank) = self.number(&["RANK"])? else {
+            return Ok(None);
+        };
+        let local_size = self.number(&["LOCAL_WORLD_SIZE"])?;
+        // A launcher that names no nodes gets one for each first local rank.
+        let (node, nodes) = match (local_size, self.number(&["LOCAL_RANK"])?) {
+            (Some(each @ 1..), _) => (rank / each, size.div_ceil(each)),
+            _ if self
+                .text(&["MASTER_ADDR"])
+                .is_none_or(|host| is_loopback(&host)) =>
+            {
+                (0, 1)
+            }
+            (_, local) => (rank.saturating_sub(local.unwrap_or(0)), size),
+        };
+        let node = self.number(&["GROUP_RANK"])?.unwrap_or(node);
+        let nodes = self.number(&["GROUP_WORLD_SIZE"])?.unwrap_or(nodes);
+        Ok(Some((Role::Rank { rank, size }, node, nodes)))
+    }
+
+    fn slurm(&self) -> Result<Found> {
+        // A batch script has the allocation's variables too, but it is no task of `srun`'s.
+        let is_task = self
+            .text(&["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"])
+            .is_some();
+        let Some(rank) = self.number(&["SLURM_PROCID"])?.filter(|_| is_task) else {
+            return Ok(None);
+        };
+        let size = (self.number(&["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"])?).unwrap_or(1);
+        let nodes = (self.number(&["SLURM_STEP_NUM_NODES", "SLURM_NNODES"])?).unwrap_or(1);
+        let node = self.number(&["SLURM_NODEID"])?.unwrap_or(0);
+        Ok(Some(match size == nodes {
+            true => (Role::Node, rank, nodes),
+            false => (Role::Rank { rank, size }, node, nodes),
+        }))
+    }
+
+    fn coordinator(&self, nodes: usize) -> Result<String> {
+        // torchrun's own store listens at MASTER_PORT.
+        let is_taken = self.text(&["TORCHELASTIC_USE_AGENT_STORE"]).as_deref() == Some("True");
+        let named = (self.number(&["MASTER_PORT"])?).map(|port| port + usize::from(is_taken));
+        // Slurm's jobs may share a node.
+        let job = self
+            .text(&["SLURM_JOB_ID"])
+            .and_then(|id| id.parse::<usize>().ok());
+        let port =
+            (named.or(job.map(|id| 20_000 + id % 10_000))).unwrap_or(variable::DEFAULT_PORT.into());
+        let listed = self.text(&[
+            "SLURM_STEP_NODELIST",
+            "SLURM_JOB_NODELIST",
+            "SLURM_NODELIST",
+        ]);
+        let address = (self.text(&[variable::COORDINATOR, "MASTER_ADDR"]))
+            .or(listed.map(|list| first_host(&list)))
+            .or((nodes == 1).then(|| "127.0.0.1".into()))
+            .with_context(|| {
+                format!(
+                    "{} is not set: give every node the `host` or `host:port` of node 0",
+                    variable::COORDINATOR
+                )
+            })?;
+        let (host, port) = match address.rsplit_once(':') {
+            _ if address.parse::<std::net::Ipv6Addr>().is_ok() => (format!("[{address}]"), port),
+            Some((host, port)) if !port.ends_with(']') => (host.into(), port.parse().unwrap_or(0)),
+            _ => (address.clone(), port),
+        };
+        ensure!(
+            (1..=usize::from(u16::MAX)).contains(&port),
+            "the coordinator's address, {address}, has no usable port: write it as host:port"
+        );
+        let host = if nodes == 1 { "127.0.0.1" } else { &host };
+        Ok(format!("{host}:{port}"))
+    }
+}
+
+fn is_loopback(host: &str) -> bool {
+    host == "localhost"
+        || host
+            .parse()
+            .is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+}
+
+/// The first name in a Slurm host list, such as `gpu[07-09,12],login1`.
+fn first_host(list: &str) -> String {
+    let (mut host, mut in_range, mut skips) = (String::new(), false, false);
+    for letter in list.chars() {
+        match letter {
+            '[' => in_range = true,
+            ']' => (in_range, skips) = (false, false),
+            ',' if !in_range => break,
+            ',' | '-' if in_range => skips = true,
+            _ if skips => {}
+            _ => host.push(letter),
+        }
+    }
+    host
+}

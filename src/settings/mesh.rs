@@ -1,0 +1,40 @@
+//! What the settings mean on several devices.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::Settings;
+use crate::{comm::Timeouts, graph::Mesh};
+
+impl Settings {
+    /// The mesh that this many ranks make. Plain data parallelism takes what the other axes leave.
+    pub fn mesh(&self, ranks: usize) -> Result<Mesh> {
+        let asked = [self.fsdp_parallelism, self.tensor_parallelism];
+        let [fsdp, tensor] = asked.map(|axis| usize::try_from(axis).ok());
+        let named = fsdp.unwrap_or(1).saturating_mul(tensor.unwrap_or(1));
+        ensure!(
+            ranks.is_multiple_of(named),
+            "fsdp_parallelism={} and tensor_parallelism={} need a multiple of {named} devices, \
+             and the job has {ranks}: change them, or --devices",
+            asked[0],
+            asked[1]
+        );
+        let left = ranks / named;
+        let [data, fsdp, tensor] = match (fsdp, tensor) {
+            (Some(fsdp), Some(tensor)) => [left, fsdp, tensor],
+            (Some(fsdp), None) => [1, fsdp, left],
+            (None, tensor) => [1, left, tensor.unwrap_or(1)],
+        };
+        Ok(Mesh { data, fsdp, tensor })
+    }
+
+    /// How long ranks bear with each other.
+    pub fn timeouts(&self) -> Timeouts {
+        let seconds = |seconds: f64| Duration::from_secs_f64(seconds.clamp(0.001, 1e9));
+        Timeouts {
+            silence: seconds(self.heartbeat_timeout),
+            waiting: seconds(self.ddp_timeout),
+        }
+    }
+}
