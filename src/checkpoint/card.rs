@@ -76,7 +76,7 @@ impl Card {
         };
         let commit = base.commit().map(String::from);
         let mut card = Self {
-            base: Some(match commit {
+            base: (!base.is_fresh()).then(|| match commit {
                 Some(_) => base.name(),
                 None => last_part(&base.name()),
             }),
@@ -265,6 +265,8 @@ fn one_line(text: &str) -> String {
 }
 
 fn last_part(path: &str) -> String {
-    let last = Path::new(path).file_name();
+    // A URL's query may be a secret.
+    let query = path.find('?').filter(|_| path.contains("://"));
+    let last = Path::new(&path[..query.unwrap_or(path.len())]).file_name();
     last.map_or("a local folder".into(), |last| last.display().to_string())
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::run_folder::MARKER;
 use crate::data::{Data, Dataset};
@@ -49,6 +49,10 @@ impl Identity {
     ) -> Result<Self> {
         let mut model = vec![match files.commit() {
             Some(commit) => format!("{} at revision {commit}", files.name()),
+            None if files.is_fresh() => format!(
+                "a fresh model whose config has fingerprint {:016x}",
+                xxh3_64(files.config()?.to_string().as_bytes())
+            ),
             None => folder_fingerprint(Path::new(&files.name()))?,
         }];
         let start = &settings.model_name_or_path;

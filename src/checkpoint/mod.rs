@@ -1,10 +1,9 @@
 //! A run's folder, and the checkpoints and the result that are saved in it.
 //!
-//! [`RunFolder`] holds a `place` (a folder or a `bucket`) under a `lease`, for the one run of an
+//! [`RunFolder`] holds a `place` (a folder or a bucket) under a `lease`, for the one run of an
 //! [`Identity`]. `series` adds, finds and removes its checkpoints, whose format is `manifest`,
 //! `saved` and `state`.
 
-mod bucket;
 mod card;
 mod identity;
 mod lease;
@@ -35,6 +34,11 @@ pub use state::{Best, Reached, Standing, State, Window};
 pub use upload::Upload;
 
 use crate::hub::write_atomically;
+
+/// A small file of the run or the checkpoint at `address`, if it is there.
+pub fn read_file(address: &Path, name: &str) -> Result<Option<Vec<u8>>> {
+    place::Place::at(address)?.read(name)
+}
 
 fn write_file(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
     write_atomically(path, |file| file.write_all(bytes.as_ref()))

@@ -15,8 +15,8 @@ use anyhow::{Context, Result};
 use object_store::PutMode;
 use tempfile::TempDir;
 
-use super::bucket::Bucket;
 use super::write_file;
+use crate::hub::Bucket;
 
 pub(super) struct Place {
     /// As the user gave it.

@@ -14,7 +14,7 @@ use crate::data::{Affected, Counts, Data, Example, IGNORED_LABEL, ModelLimits, T
 use crate::hub::ModelFiles;
 use crate::models::DecoderConfig;
 use crate::settings::Settings;
-use crate::train::DEBUG_CONTEXT;
+use crate::train::{DEBUG_CONTEXT, scratch};
 
 /// Tokens shown at each end of a long example.
 const SHOWN_TOKENS: usize = 300;
@@ -74,7 +74,7 @@ impl Args {
 }
 
 /// The model's tokenizer and limits, for which no weights are needed.
-fn open_model(settings: &Settings) -> Result<(Tokenizer, ModelLimits)> {
+pub(super) fn open_model(settings: &Settings) -> Result<(Tokenizer, ModelLimits)> {
     let Settings {
         model_name_or_path: name,
         data,
@@ -91,7 +91,10 @@ fn open_model(settings: &Settings) -> Result<(Tokenizer, ModelLimits)> {
         };
         return Ok((tokenizer, limits));
     }
-    let files = ModelFiles::open(name, settings.model_revision.as_deref())?;
+    let files = match settings.scratch_shape() {
+        Some(shape) => scratch::open(settings, shape)?,
+        None => ModelFiles::open(name, settings.model_revision.as_deref())?,
+    };
     let config = DecoderConfig::from_json(&files.config()?)?;
     let tokenizer = Tokenizer::load(
         &files,
@@ -241,7 +244,9 @@ fn summary(title: &str, counts: &Counts) -> Result<String> {
     ];
     let digits = HumanCount(counts.tokens.max(counts.rows)).to_string().len();
     let mut text = format!("\n{}\n", style(title).bold());
-    for (name, line) in lines {
+    // Windows are never cut or dropped, and repeats among them are not looked for.
+    let known = if counts.are_windows { 5 } else { lines.len() };
+    for (name, line) in lines.into_iter().take(known) {
         if let Some((count, note)) = line {
             writeln!(
                 text,

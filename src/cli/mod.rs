@@ -11,6 +11,7 @@ mod recipe;
 mod report;
 mod settings;
 mod signals;
+mod tokenize;
 mod train;
 
 use std::fmt::{self, Display};
@@ -44,6 +45,9 @@ enum Command {
     /// Show exactly what would be trained on: examples, lengths and counts
     #[command(after_long_help = settings::help())]
     Data(data::Args),
+    /// Turn any text data into .npy shards of tokens, for pre-training
+    #[command(after_long_help = settings::help())]
+    Tokenize(tokenize::Args),
     /// Stream text from a model or an adapter, or chat with it
     Generate(generate::Args),
     /// Write one self-contained HTML page of a run, or of several compared
@@ -65,6 +69,7 @@ pub fn main() -> ExitCode {
         Command::Train(args) => args.run(),
         Command::Eval(args) => args.run(),
         Command::Data(args) => args.run(),
+        Command::Tokenize(args) => args.run(),
         Command::Generate(args) => args.run(),
         Command::Report(args) => args.run(),
         Command::Export(args) => args.run(),

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::print;
 use super::settings::SettingsArgs;
 use super::train::Launch;
-use crate::settings::Recipe;
+use crate::settings::{Preset, Recipe};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -19,6 +19,10 @@ pub(super) struct Args {
     #[arg(long, requires = "name")]
     print: bool,
 
+    /// List the presets, which `preset=NAME` adds to any recipe or config
+    #[arg(long, conflicts_with = "name")]
+    presets: bool,
+
     /// Run it with a tiny random model and bundled data, offline
     #[arg(long, requires = "name")]
     debug: bool,
@@ -29,6 +33,9 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        if self.presets {
+            return list_presets();
+        }
         if self.name.is_none() {
             return list();
         }
@@ -65,5 +72,12 @@ fn list() -> Result<()> {
             recipe.name,
             recipe.summary()
         ))
+    })
+}
+
+fn list_presets() -> Result<()> {
+    Preset::all().iter().try_for_each(|preset| {
+        let (group, name, summary) = (preset.group, preset.name, preset.summary());
+        print(format_args!("{group:10}  {name:18}  {summary}\n"))
     })
 }

@@ -32,6 +32,8 @@ pub struct Counts {
     pub duplicated: u64,
     /// Rows that are also in the other split, if there is one.
     pub shared: Option<u64>,
+    /// Whether the rows are windows of token data, among which repeats are not looked for.
+    pub are_windows: bool,
     /// Rows after packing, if they are packed.
     pub packed_rows: Option<u64>,
     /// How many examples have each length.
@@ -75,6 +77,10 @@ impl Counts {
 
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.are_windows {
+            let [rows, targets] = [self.rows, self.supervised_tokens].map(HumanCount);
+            return write!(f, "{rows} windows of {targets} tokens in all");
+        }
         write!(f, "{} rows", HumanCount(self.rows))?;
         if let Some(packed) = self.packed_rows {
             write!(f, " packed into {}", HumanCount(packed))?;

@@ -14,6 +14,7 @@ use super::order::{Draw, Shuffle};
 use super::packing::Packed;
 use super::source::Origin;
 use super::store::{Span, Store};
+use super::tokens::{Visit, Windows};
 
 /// Batches that wait, ready, while a step runs.
 const READ_AHEAD: usize = 2;
@@ -81,18 +82,32 @@ pub struct Batch {
 pub struct Dataset(pub(super) Arc<Split>);
 
 pub(super) struct Split {
-    pub store: Arc<Store>,
-    /// In file order.
-    pub examples: DiskList<Span>,
-    pub packed: Option<Packed>,
+    pub kept: Kept,
     pub counts: Counts,
-    /// The order that `shuffle_dataset` gives the rows.
-    pub shuffle: Option<Shuffle>,
+    /// With `reuse_example_batch`, every batch is the first.
+    pub repeats: bool,
     /// Unset, every epoch has the same order.
     pub epoch_seed: Option<u64>,
     /// The rows stored, and how many of them an epoch gives.
     pub stored_rows: u64,
     pub epoch_rows: u64,
+}
+
+/// Where a split's rows are.
+pub(super) enum Kept {
+    Examples(Stored),
+    /// With `shuffle_dataset`, also the seed of their order.
+    Windows(Windows, Option<u64>),
+}
+
+/// Rows that were tokenised before the first step.
+pub(super) struct Stored {
+    pub store: Arc<Store>,
+    /// In file order.
+    pub examples: DiskList<Span>,
+    pub packed: Option<Packed>,
+    /// The order that `shuffle_dataset` gives the rows.
+    pub shuffle: Option<Shuffle>,
 }
 
 impl Dataset {
@@ -101,17 +116,14 @@ impl Dataset {
         self.0.epoch_rows
     }
 
-    /// The most tokens in any example of a batch.
+    /// The most tokens in any example of a batch. A window's last is only a target, and is not counted.
     pub fn longest_example(&self) -> usize {
-        match &self.0.packed {
-            Some(packed) => packed.longest_span as usize,
-            None => self
-                .counts()
-                .lengths
-                .keys()
-                .next_back()
-                .copied()
-                .unwrap_or(0),
+        let longest = self.counts().lengths.keys().next_back().map_or(0, |it| *it);
+        match &self.0.kept {
+            Kept::Examples(stored) => {
+                (stored.packed.as_ref()).map_or(longest, |packed| packed.longest_span as usize)
+            }
+            Kept::Windows(..) => longest - 1,
         }
     }
 
@@ -122,15 +134,21 @@ impl Dataset {
 
     /// Every example in file order, as it is before any packing.
     pub fn examples(&self) -> impl Iterator<Item = Result<Example>> {
-        let Split {
-            examples, store, ..
-        } = &*self.0;
-        let starts = (0..examples.len()).step_by(READ_AT_ONCE as usize);
-        starts.flat_map(|start| {
-            match examples.read(start..examples.len().min(start + READ_AT_ONCE)) {
-                Ok(spans) => store.examples(spans),
-                Err(error) => vec![Err(error)],
-            }
+        let count = match &self.0.kept {
+            Kept::Examples(stored) => stored.examples.len(),
+            Kept::Windows(windows, _) => windows.rows(),
+        };
+        let starts = (0..count).step_by(READ_AT_ONCE as usize);
+        starts.flat_map(move |start| {
+            let rows = start..count.min(start + READ_AT_ONCE);
+            let read = match &self.0.kept {
+                Kept::Examples(Stored {
+                    examples, store, ..
+                }) => examples.read(rows).map(|spans| store.examples(spans)),
+                Kept::Windows(windows, _) => (windows.read(rows, None))
+                    .map(|examples| examples.into_iter().map(Ok).collect()),
+            };
+            read.unwrap_or_else(|error| vec![Err(error)])
         })
     }
 
@@ -146,15 +164,20 @@ impl Dataset {
         thread::spawn(move || {
             let mut position = split.wrap(start);
             loop {
-                let order = split
-                    .epoch_seed
-                    .map(|seed| Shuffle::new(split.stored_rows, seed, Draw::Epoch(position.epoch)));
-                let range = split.range(position.row, rows);
+                let taken = if split.repeats {
+                    Position::default()
+                } else {
+                    position
+                };
+                let (range, visit) = (split.range(taken.row, rows), Visit::new(taken.epoch, rows));
                 position = split.wrap(Position {
-                    row: range.end,
+                    row: split.range(position.row, rows).end,
                     ..position
                 });
-                if send.send(split.batch(range, order, position)).is_err() {
+                if send
+                    .send(split.batch(range, Some(visit), position))
+                    .is_err()
+                {
                     break;
                 }
             }
@@ -193,7 +216,27 @@ impl Split {
                 .min(start.saturating_add(rows.max(1) as u64))
     }
 
-    fn batch(&self, rows: Range<u64>, order: Option<Shuffle>, next: Position) -> Result<Batch> {
+    /// Some `rows` of the epoch that `visit` names, or else of the order in which they are stored.
+    fn batch(&self, rows: Range<u64>, visit: Option<Visit>, next: Position) -> Result<Batch> {
+        let order = self.epoch_seed.zip(visit);
+        let examples = match &self.kept {
+            Kept::Examples(stored) => {
+                let shuffle = |(seed, visit): (u64, Visit)| {
+                    Shuffle::new(self.stored_rows, seed, Draw::Epoch(visit.epoch))
+                };
+                stored.read(rows, order.map(shuffle))
+            }
+            Kept::Windows(windows, seed) => {
+                let once = seed.zip(visit.map(|visit| Visit { epoch: 0, ..visit }));
+                windows.read(rows, order.or(once))
+            }
+        }?;
+        Ok(Batch { examples, next })
+    }
+}
+
+impl Stored {
+    fn read(&self, rows: Range<u64>, order: Option<Shuffle>) -> Result<Vec<Example>> {
         let mut spans = Vec::new();
         for row in rows {
             let row = [order, self.shuffle]
@@ -205,11 +248,6 @@ impl Split {
                 None => spans.push(self.examples.get(row)?),
             }
         }
-        let examples = self
-            .store
-            .examples(spans)
-            .into_iter()
-            .collect::<Result<_>>()?;
-        Ok(Batch { examples, next })
+        self.store.examples(spans).into_iter().collect()
     }
 }

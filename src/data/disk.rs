@@ -14,7 +14,7 @@ use bytemuck::Pod;
 const BLOCK: u64 = 4096;
 
 /// `TMPDIR` if it is set. Otherwise `/var/tmp`, since `/tmp` is often held in memory.
-fn folder() -> PathBuf {
+pub fn folder() -> PathBuf {
     let on_disk = Path::new("/var/tmp");
     match std::env::var_os("TMPDIR") {
         None if tempfile::tempfile_in(on_disk).is_ok() => on_disk.into(),

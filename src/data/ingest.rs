@@ -1,8 +1,7 @@
-//! The one pass over a data set: checks and tokenises its rows on every core, into the store.
+//! The one pass over a data set: checks and tokenises its rows on every core.
 
 use std::collections::BTreeMap;
 use std::iter;
-use std::ops::Range;
 use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,7 +15,7 @@ use super::image::{Layout, Picture};
 use super::label::Labeller;
 use super::shape::{Reader, Reading, Record};
 use super::source::{Chunk, Origin, Row, Source, SourceSpec};
-use super::store::{Block, Cut, StoreWriter};
+use super::store::{Block, Cut};
 use crate::settings::{DataSettings, Truncation};
 
 /// One thread reads the files and one writes the store; more workers than this would only wait.
@@ -31,14 +30,19 @@ pub struct Ingest<'a> {
     pub tokenizer: &'a Tokenizer,
     pub layout: Option<&'a Layout<'a>>,
     pub vocabulary: usize,
-    pub store: StoreWriter,
     /// Whether any data set read so far begins with a chat.
     pub has_chats: bool,
 }
 
 impl Ingest<'_> {
-    /// Adds the rows of `spec` to the store, and returns their numbers there.
-    pub fn read(&mut self, spec: &SourceSpec, mapping: Mapping, cut: Cut) -> Result<Range<u64>> {
+    /// Gives `keep` the rows of `spec`, in order.
+    pub fn read(
+        &mut self,
+        spec: &SourceSpec,
+        mapping: Mapping,
+        cut: Cut,
+        mut keep: impl FnMut(Block) -> Result<()>,
+    ) -> Result<()> {
         let mut chunks = Source::resolve(spec)?.chunks();
         let mut notes = Notes::default();
         let (first_chunk, first) = loop {
@@ -63,7 +67,7 @@ impl Ingest<'_> {
             Truncation::KeepStart => cut.length,
             Truncation::KeepEnd => usize::MAX,
         };
-        let start = self.store.rows();
+        let mut rows = 0;
         let mut reported = Instant::now();
         map_in_order(
             iter::once(Ok(first_chunk)).chain(chunks),
@@ -81,30 +85,26 @@ impl Ingest<'_> {
                 let (block, later) = tokenised?;
                 notes.extend(later);
                 if reported.elapsed() > REPORT_EVERY {
-                    log::info!("{}: {} rows so far", spec.name, self.store.rows() - start);
+                    log::info!("{}: {rows} rows so far", spec.name);
                     reported = Instant::now();
                 }
-                self.store.append(block)
+                rows += block.rows();
+                keep(block)
             },
         )?;
-        let rows = start..self.store.rows();
         let blank = match notes.empty_rows {
             0 => String::new(),
             count => format!("; blank lines and empty rows passed over: {count}"),
         };
         log::info!(
-            "{} ({}): read {reader} from {} rows{blank}",
+            "{} ({}): read {reader} from {rows} rows{blank}",
             spec.name,
-            spec.split,
-            rows.end - start
+            spec.split
         );
         for (remark, (count, first)) in notes.remarks {
-            log::warn!(
-                "in {count} of {} rows, {remark}; the first is {first}",
-                rows.end - start
-            );
+            log::warn!("in {count} of {rows} rows, {remark}; the first is {first}");
         }
-        Ok(rows)
+        Ok(())
     }
 }
 
@@ -206,7 +206,7 @@ fn check(pictures: &mut [Picture], chunk: &Chunk) -> Result<u64> {
 
 /// Maps `items` on several threads, each with its own state, and consumes the results in order.
 /// Only a few results wait at a time, and the consumer's first error stops everything.
-fn map_in_order<T, S, U: Send>(
+pub fn map_in_order<T, S, U: Send>(
     items: impl Iterator<Item = T> + Send,
     new_state: impl Fn() -> S + Sync,
     map: impl Fn(&mut S, T) -> U + Sync,

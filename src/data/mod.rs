@@ -4,7 +4,8 @@
 //! `columns` and `shape` read each as text, a completion, a chat or ready tokens; `label` tokenises
 //! it and marks what is learnt; `store` keeps the result on disk. A [`Dataset`] then serves those
 //! examples, packed or not, in an order that depends on the seed and the epoch alone. A
-//! row's pictures are checked in that pass and decoded with its batch: see `image`.
+//! row's pictures are checked in that pass and decoded with its batch: see `image`. Token
+//! shards and streams need no such pass: see `tokens`.
 
 mod cell;
 mod chat;
@@ -26,6 +27,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod tokens;
 mod unread;
 pub mod vqa;
 
@@ -36,4 +38,5 @@ pub use image::{Image, Processor, Prompt};
 pub use prepare::{Data, ModelLimits, Rows};
 pub use shape::IGNORED_LABEL;
 pub(crate) use tokenizer::QWEN_WORDS;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Lesson, Tokenizer};
+pub use tokens::{Written, first_texts, write_shards};

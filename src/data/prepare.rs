@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::Tokenizer;
 use super::counts::{Counts, Repeats};
-use super::dataset::{Dataset, Split};
+use super::dataset::{Dataset, Kept, Split, Stored};
 use super::disk::DiskWriter;
 use super::image::Processor;
 use super::ingest::Ingest;
@@ -15,10 +15,13 @@ use super::mixture::{self, Member};
 use super::order::{Draw, Shuffle};
 use super::packing::Packed;
 use super::store::{Cut, Span, Store, StoreWriter};
+use super::tokens::{Tokens, Windows};
 use crate::settings::{Packing, Sampling, Settings, Truncation};
 
 /// The tokens in a packed row when `max_length` is unset, as in TRL.
 const PACKED_WIDTH: usize = 1024;
+
+const EVERY_ROW: &str = "there is no test split, so every row is evaluated, trained on or not";
 
 /// What the model can take.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +30,13 @@ pub struct ModelLimits {
     pub context: usize,
     /// The rows of its embedding.
     pub vocabulary: usize,
+}
+
+impl ModelLimits {
+    /// The tokens in a packed row or a window when `max_length` is unset.
+    pub(super) fn packed_width(self) -> usize {
+        PACKED_WIDTH.min(self.context)
+    }
 }
 
 /// What to evaluate of data that has no test split.
@@ -54,6 +64,15 @@ impl Data {
         tokenizer: &Tokenizer,
         limits: ModelLimits,
     ) -> Result<Self> {
+        if let Some(tokens) = Tokens::find(settings, tokenizer, limits)? {
+            let (train, eval) = tokens.splits()?;
+            let serve = |role, rows| Plan::new(settings, limits, None, role).of_windows(rows);
+            return Ok(Self {
+                train: serve(Role::Train, train)?,
+                eval: eval.map(|rows| serve(Role::Eval, rows)).transpose()?,
+                is_conversational: false,
+            });
+        }
         let members = Member::for_training(&settings.data)?;
         Self::prepare_as(Role::Train, members, settings, tokenizer, limits)
     }
@@ -65,13 +84,28 @@ impl Data {
         limits: ModelLimits,
         rows: Rows,
     ) -> Result<(Dataset, bool)> {
+        if let Some(tokens) = Tokens::find(settings, tokenizer, limits)? {
+            let held_out = match tokens.test()? {
+                None if rows == Rows::HeldOut => tokens.splits()?.1,
+                test => test,
+            };
+            let windows = held_out.map_or_else(
+                || {
+                    log::info!("{EVERY_ROW}");
+                    tokens.train()
+                },
+                Ok,
+            )?;
+            let plan = Plan::new(settings, limits, None, Role::Eval);
+            return Ok((plan.of_windows(windows)?, false));
+        }
         let (role, members) = match Member::for_evaluation(&settings.data)? {
             test if !test.is_empty() => (Role::Eval, test),
             _ if rows == Rows::HeldOut && settings.wants_evaluation() => {
                 (Role::Train, Member::for_training(&settings.data)?)
             }
             _ => {
-                log::info!("there is no test split, so every row is evaluated, trained on or not");
+                log::info!("{EVERY_ROW}");
                 (Role::Eval, Member::for_training(&settings.data)?)
             }
         };
@@ -112,20 +146,31 @@ impl Data {
             tokenizer,
             layout: layout.as_ref(),
             vocabulary: limits.vocabulary,
-            store: StoreWriter::new()?,
             has_chats: false,
         };
-        let mut read =
-            |member: Member, plan: &Plan| ingest.read(&member.spec, member.mapping, plan.cut);
+        let mut store = StoreWriter::new()?;
+        let mut read = |member: Member, cut| {
+            let start = store.rows();
+            ingest.read(&member.spec, member.mapping, cut, |block| {
+                store.append(block)
+            })?;
+            Ok(start..store.rows())
+        };
+        // A row that is held out may keep more of its tokens.
+        let longer = data.eval_max_length.filter(|_| holds_out).unwrap_or(0);
+        let cut = Cut {
+            length: splits[0].cut.length.max(longer),
+            ..splits[0].cut
+        };
         let mut train_rows = members
             .into_iter()
-            .map(|member| read(member, &splits[0]))
+            .map(|member| read(member, cut))
             .collect::<Result<Vec<_>>>()?;
         let test_rows = test
             .into_iter()
-            .map(|member| read(member, &splits[1]))
+            .map(|member| read(member, splits[1].cut))
             .collect::<Result<Vec<_>>>()?;
-        let (store, entries) = ingest.store.finish(processor.cloned())?;
+        let (store, entries) = store.finish(processor.cloned())?;
         let store = Arc::new(store);
 
         mixture::apply_fractions(&mut train_rows, &fractions);
@@ -183,6 +228,7 @@ struct Plan {
     seed: u64,
     shuffles_once: bool,
     shuffles_each_epoch: bool,
+    repeats: bool,
     /// An epoch's rows are a multiple of this.
     multiple: u64,
     counts: Counts,
@@ -208,8 +254,10 @@ impl Plan {
                 settings.per_device_eval_batch_size,
             ),
         };
-        let length = data.max_length.unwrap_or(limits.context);
-        let width = data.max_length.unwrap_or(PACKED_WIDTH.min(limits.context));
+        let own_length = data.eval_max_length.filter(|_| role == Role::Eval);
+        let max_length = own_length.or(data.max_length);
+        let length = max_length.unwrap_or(limits.context);
+        let width = max_length.unwrap_or(limits.packed_width());
         let (length, keep) = match (packs, data.packing_strategy) {
             (false, _) => (length, data.truncation_mode),
             (true, Packing::BestFit) => (length, Truncation::KeepStart),
@@ -232,6 +280,7 @@ impl Plan {
             shuffles_once: data.shuffle_dataset,
             shuffles_each_epoch: role == Role::Train
                 && data.train_sampling_strategy == Sampling::Random,
+            repeats: data.reuse_example_batch,
             multiple: if data.dataloader_drop_last {
                 batch as u64
             } else {
@@ -259,6 +308,22 @@ impl Plan {
         let packed = self.packing.map(pack).transpose()?;
         self.counts.packed_rows = packed.as_ref().map(Packed::rows);
         let stored_rows = self.counts.packed_rows.unwrap_or(examples.len());
+        let stored = Stored {
+            store: store.clone(),
+            shuffle: shuffle(stored_rows, Draw::Once),
+            examples,
+            packed,
+        };
+        self.serve(Kept::Examples(stored), stored_rows)
+    }
+
+    fn of_windows(mut self, windows: Windows) -> Result<Dataset> {
+        self.counts = windows.counts();
+        let (rows, seed) = (windows.rows(), self.shuffles_once.then_some(self.seed));
+        self.serve(Kept::Windows(windows, seed), rows)
+    }
+
+    fn serve(self, kept: Kept, stored_rows: u64) -> Result<Dataset> {
         ensure!(
             stored_rows >= self.multiple,
             "dataloader_drop_last leaves no {} batch: there are {stored_rows} rows, and a batch has {}",
@@ -266,13 +331,11 @@ impl Plan {
             self.multiple
         );
         let dataset = Dataset(Arc::new(Split {
-            store: store.clone(),
-            shuffle: shuffle(stored_rows, Draw::Once),
+            kept,
+            repeats: self.repeats,
             epoch_seed: self.shuffles_each_epoch.then_some(self.seed),
             epoch_rows: stored_rows - stored_rows % self.multiple,
             counts: self.counts,
-            examples,
-            packed,
             stored_rows,
         }));
         if dataset.longest_example() > self.context {

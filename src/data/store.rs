@@ -137,6 +137,15 @@ pub struct Block {
 }
 
 impl Block {
+    pub fn rows(&self) -> u64 {
+        self.entries.len() as u64
+    }
+
+    /// The tokens of its rows, end to end.
+    pub fn ids(&self) -> Vec<u32> {
+        self.tokens.iter().map(|token| token.id()).collect()
+    }
+
     /// Adds what `cut` leaves of a row.
     pub fn push(
         &mut self,

@@ -2,6 +2,7 @@
 
 mod access;
 mod adapter;
+mod bucket;
 mod cache;
 mod client;
 mod download;
@@ -14,9 +15,11 @@ pub(crate) mod test_server;
 #[cfg(test)]
 mod tests;
 mod upload;
+mod url;
 mod weights;
 
 pub use adapter::Adapter;
+pub(crate) use bucket::Bucket;
 pub(crate) use cache::write_atomically;
 pub use client::Hub;
 pub use failure::{Cause, Failure};

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
+use tempfile::TempDir;
 
 use super::adapter::Adapter;
 use super::client::Hub;
@@ -33,6 +34,8 @@ pub struct ModelFiles {
     base: Place,
     adapter: Option<Adapter>,
     files: BTreeMap<String, PathBuf>,
+    /// For a model that has no weights yet, its name and the folder that `base` is.
+    fresh: Option<(String, TempDir)>,
 }
 
 impl ModelFiles {
@@ -50,6 +53,7 @@ impl ModelFiles {
                 base: place,
                 adapter: None,
                 files,
+                fresh: None,
             });
         }
         let adapter = Adapter::read(place.clone())?;
@@ -71,12 +75,35 @@ impl ModelFiles {
             base,
             adapter: Some(adapter),
             files,
+            fresh: None,
         })
     }
 
-    /// The base model's Hub id, or its folder's absolute path.
+    /// A model that has no weights yet, whose other files `write` puts in a temporary folder.
+    pub fn fresh(name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<Self> {
+        let folder =
+            TempDir::with_prefix("ft-model-").context("cannot create a folder in TMPDIR")?;
+        write(folder.path())?;
+        let base = Place::folder(folder.path())?;
+        Ok(Self {
+            files: base.small_files()?,
+            base,
+            adapter: None,
+            fresh: Some((name.into(), folder)),
+        })
+    }
+
+    /// Whether it has no weights, so that all must be drawn.
+    pub fn is_fresh(&self) -> bool {
+        self.fresh.is_some()
+    }
+
+    /// The base model's Hub id, its folder's absolute path, or the name of a fresh one.
     pub fn name(&self) -> String {
-        self.base.name()
+        match &self.fresh {
+            Some((name, _)) => name.clone(),
+            None => self.base.name(),
+        }
     }
 
     /// The base model's commit, if it is from the Hub.
@@ -130,6 +157,7 @@ impl ModelFiles {
 
     /// Fetches the base model's weights, and checks that every file is there and whole.
     pub fn weights(&self) -> Result<Weights> {
+        ensure!(!self.is_fresh(), "{} has no weights", self.name());
         let base = &self.base;
         if base.has(WEIGHTS) || !base.has(INDEX) {
             return Weights::open(&[base.fetch(WEIGHTS)?])?.with_current_names();

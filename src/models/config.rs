@@ -3,6 +3,7 @@
 mod family;
 mod fields;
 mod rope;
+pub mod shapes;
 #[cfg(test)]
 mod tests;
 mod vision;

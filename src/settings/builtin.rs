@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::key::nearest;
-use super::shapes;
+use super::{sentences, shapes};
 
 /// A config that ships with `ft`.
 pub struct Recipe {
@@ -44,6 +44,10 @@ impl Recipe {
         recipe!("quickstart"),
         recipe!("gemma-lora"),
         recipe!("paligemma2", reads_environment),
+        recipe!("gemma3-lm1b"),
+        recipe!("tiny-shakespeare"),
+        recipe!("dclm"),
+        recipe!("llama-128b"),
     ];
 
     /// The recipe of that name.
@@ -62,12 +66,13 @@ impl Recipe {
 
     /// What it does: the comment on its first line.
     pub fn summary(&self) -> &'static str {
-        self.yaml
-            .lines()
-            .next()
-            .unwrap_or_default()
-            .trim_start_matches("# ")
+        summary(self.yaml)
     }
+}
+
+pub(super) fn summary(yaml: &str) -> &str {
+    let first_line = yaml.lines().next().unwrap_or_default();
+    first_line.trim_start_matches("# ")
 }
 
 /// The JSON Lines text of one split of the bundled data set that `builtin:NAME` names.
@@ -78,6 +83,8 @@ pub fn builtin_dataset(name: &str, split: &str) -> Option<&'static str> {
         ("clinic", "train") => include_str!("../../datasets/clinic/train.jsonl"),
         ("shapes", "train") => &shapes::TRAIN,
         ("shapes", "test") => &shapes::TEST,
+        ("sentences", "train") => &sentences::TRAIN,
+        ("sentences", "test") => &sentences::TEST,
         _ => return None,
     })
 }

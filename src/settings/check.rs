@@ -6,6 +6,13 @@ use log::warn;
 use super::kind::Kind;
 use super::{Backend, Interval, RematPolicy, SaveStrategy, Settings};
 
+/// The keys that shape a model from scratch, and mean nothing for any other.
+pub(super) const SCRATCH_KEYS: [&str; 3] = [
+    "global_parameter_scale",
+    "config_overrides",
+    "tokenizer_name_or_path",
+];
+
 impl Settings {
     /// Refuses what is missing, and values that contradict each other.
     pub(super) fn check(&self) -> Result<()> {
@@ -67,6 +74,19 @@ impl Settings {
             !self.model_name_or_path.is_empty(),
             "no model is named: set `model_name_or_path` to a Hub id or a folder"
         );
+        let shapes_a_model = [
+            self.global_parameter_scale.is_some(),
+            !self.config_overrides.0.is_empty(),
+            self.tokenizer_name_or_path.is_some(),
+        ];
+        for (name, is_set) in SCRATCH_KEYS.into_iter().zip(shapes_a_model) {
+            ensure!(
+                !is_set || self.scratch_shape().is_some(),
+                "`{name}` is only for a model that is trained from scratch: remove it, or set \
+                 model_name_or_path=scratch:{}",
+                self.model_name_or_path
+            );
+        }
         Ok(())
     }
 

@@ -12,7 +12,7 @@ keys! {
     /// What to train on, and how its rows become examples.
     pub struct DataSettings {
         "Data" {
-            /// A Hub id, a file, a folder, a glob, or `builtin:NAME`.
+            /// A Hub id, a file, a folder, a glob, a file's URL, token shards in a bucket, or `builtin:NAME`.
             dataset_name: Option<String> = None;
             /// Which of a Hub data set's configurations to read.
             dataset_config: Option<String> = None;
@@ -36,6 +36,8 @@ keys! {
             eos_token: Option<String> = None;
             /// The most tokens in an example. Unset, it is the model's context.
             max_length: Option<usize> = None, COUNT;
+            /// The same for the evaluation split. Unset, it is `max_length`.
+            eval_max_length: Option<usize> = None, COUNT;
             /// What is left of a longer example: `keep_start` or `keep_end`.
             truncation_mode: Truncation = Truncation::KeepStart;
             /// Learn only the completion. Unset, it is on for rows that have a prompt and a completion.
@@ -48,6 +50,8 @@ keys! {
             packing_strategy: Packing = Packing::BestFit;
             /// Pack the evaluation split. Unset, it follows `packing`.
             eval_packing: Option<bool> = None;
+            /// Join all the text into one run of tokens, and train on windows of `max_length`, as with token shards.
+            token_stream: bool = false;
             /// Shuffle the rows once, before they are packed.
             shuffle_dataset: bool = false;
             /// `random` (a new order in each epoch) or `sequential`.
@@ -56,6 +60,8 @@ keys! {
             data_seed: Option<u64> = None;
             /// Leave out an epoch's last batch if it is short.
             dataloader_drop_last: bool = false;
+            /// Give every step the first batch, to time the step alone.
+            reuse_example_batch: bool = false;
         }
     }
 }

@@ -37,6 +37,14 @@ fn steps(setting: f64, total_steps: usize) -> usize {
 }
 
 impl Settings {
+    /// What `model_name_or_path` starts with for a model with random weights.
+    pub const SCRATCH: &str = "scratch:";
+
+    /// The named shape, or the other model, whose config is trained from scratch.
+    pub fn scratch_shape(&self) -> Option<&str> {
+        self.model_name_or_path.strip_prefix(Self::SCRATCH)
+    }
+
     /// The steps of the whole run.
     pub fn total_steps(&self, steps_per_epoch: usize) -> usize {
         let by_epochs = (self.num_train_epochs * steps_per_epoch as f64).ceil() as usize;

@@ -18,7 +18,7 @@ const FREE_SECTIONS: [&str; 6] = [
 ];
 /// These decide it when evaluations choose the result or end the run.
 const WHEN_RANKED: &str = "eval_strategy eval_delay load_best_model_at_end early_stopping_patience \
-    early_stopping_threshold eval_packing";
+    early_stopping_threshold eval_packing eval_max_length";
 /// These are judged by what follows from them: the length, the batch and the held-out tokens.
 const DERIVED: &str = "max_steps num_train_epochs per_device_train_batch_size \
     gradient_accumulation_steps eval_packing";

@@ -9,10 +9,14 @@ mod check;
 mod data;
 mod derived;
 mod essentials;
+mod extends;
 mod key;
 mod kind;
 mod mesh;
+mod overrides;
+mod preset;
 mod print;
+mod sentences;
 mod shapes;
 mod sources;
 #[cfg(test)]
@@ -31,9 +35,13 @@ pub use derived::Moment;
 pub use essentials::Essentials;
 use key::Key;
 pub use kind::{Names, OrDefault};
+pub use overrides::Overrides;
+pub use preset::Preset;
 pub use print::Description;
 pub use sources::Sources;
-pub use training::{Backend, Dtype, Interval, Metric, RematPolicy, SaveStrategy, Settings};
+pub use training::{
+    Backend, Dtype, Interval, Metric, RematPolicy, SaveStrategy, Settings, Undecayed,
+};
 
 /// Every built key, in the order in which they are printed: the data follows the model.
 static KEYS: LazyLock<Vec<Key<Settings>>> = LazyLock::new(|| {
@@ -52,6 +60,7 @@ fn known_names() -> impl Iterator<Item = &'static str> {
         .map(|key| key.name)
         .chain(unbuilt::names())
         .chain(unbuilt::SPELLINGS)
+        .chain(extends::KEYS)
 }
 
 fn is_known(name: &str) -> bool {

@@ -6,9 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use super::check::SCRATCH_KEYS;
+use super::extends::{self, Parent};
 use super::key::nearest;
 use super::kind::is_none;
-use super::{Recipe, Settings, built_key, is_known, known_names, unbuilt, words, yaml};
+use super::{Recipe, Settings, built_key, is_known, known_names, overrides, unbuilt, words, yaml};
 
 /// Pairs of keys that say one thing in two ways. Either replaces the other from an earlier source.
 const RIVALS: [[&str; 2]; 3] = [
@@ -19,6 +21,9 @@ const RIVALS: [[&str; 2]; 3] = [
 
 /// Several times the number of keys that there are.
 const MOST_KEYS: usize = 1000;
+
+/// Far more files, recipes and presets than a run is built from. Only a loop reaches it.
+const MOST_PARENTS: usize = 64;
 
 /// The sources of a run's settings. Each one added wins over those before it.
 ///
@@ -40,6 +45,8 @@ pub struct Sources {
     recipe_split: Option<String>,
     /// A recipe is run again and again, so unless told where, each different run gets a folder.
     numbers_its_folder: bool,
+    /// How many sources others have brought in.
+    parents: usize,
 }
 
 #[derive(Clone)]
@@ -111,11 +118,20 @@ impl Sources {
         let name = path.as_ref().display().to_string();
         let text =
             yaml::read(path.as_ref()).with_context(|| format!("cannot read the config {name}"))?;
-        self.yaml(&name, &text)
+        self.yaml_in(
+            path.as_ref().parent().unwrap_or(Path::new("")),
+            &name,
+            &text,
+        )
     }
 
     /// Adds YAML text, which errors call `name`.
     pub fn yaml(self, name: &str, text: &str) -> Result<Self> {
+        self.yaml_in(Path::new(""), name, text)
+    }
+
+    /// `folder` is where the files that it extends are looked for.
+    fn yaml_in(self, folder: &Path, name: &str, text: &str) -> Result<Self> {
         let entries =
             yaml::entries(text).with_context(|| format!("{name} is not a valid config"))?;
         let entry = |(line, key, value)| Entry {
@@ -144,7 +160,7 @@ impl Sources {
                 );
             }
         }
-        Ok(self.add(layer))
+        self.add_with_parents(layer, folder)
     }
 
     /// Adds the words of a command line: `key=value`, `--key value`, or `--key` for true.
@@ -155,10 +171,42 @@ impl Sources {
             name,
             value,
         };
-        Ok(self.add(respelt(words::entries(&words)?.into_iter().map(entry))?))
+        let layer = respelt(words::entries(&words)?.into_iter().map(entry))?;
+        self.add_with_parents(layer, Path::new(""))
+    }
+
+    /// Adds what a source extends and its presets, in the order given, and then its own keys.
+    fn add_with_parents(mut self, layer: Vec<Entry>, folder: &Path) -> Result<Self> {
+        let names_parents = |entry: &Entry| extends::KEYS.contains(&entry.name.as_str());
+        let (named, own): (Vec<_>, _) = layer.into_iter().partition(names_parents);
+        for entry in named {
+            let at = || format!("{}: {}", entry.origin, entry.name);
+            for parent in Parent::all(&entry.value, folder).with_context(at)? {
+                self.parents += 1;
+                ensure!(
+                    self.parents <= MOST_PARENTS,
+                    "{}: over {MOST_PARENTS} sources are brought in; does a config extend itself?",
+                    at()
+                );
+                self = match parent {
+                    Parent::Recipe(recipe) => self.recipe(recipe),
+                    Parent::Preset(preset) => self.yaml(preset.name, &preset.yaml),
+                    Parent::File(path) => self.file(path),
+                }?;
+            }
+        }
+        Ok(self.add(own))
     }
 
     fn add(mut self, layer: Vec<Entry>) -> Self {
+        let is_trained_model = |entry: &Entry| {
+            let is_trained = |name: &str| !name.starts_with(Settings::SCRATCH);
+            entry.name == "model_name_or_path" && entry.value.as_str().is_some_and(is_trained)
+        };
+        if layer.iter().any(is_trained_model) {
+            self.entries
+                .retain(|entry| !SCRATCH_KEYS.contains(&entry.name.as_str()));
+        }
         let is_other_data = |entry: &Entry| {
             let same = |earlier: &Entry| earlier.name == entry.name && earlier.value == entry.value;
             entry.name == "dataset_name" && !self.entries.iter().any(same)
@@ -176,7 +224,11 @@ impl Sources {
                     .retain(|entry| !pair.contains(&entry.name.as_str()));
             }
         }
-        for entry in layer {
+        for mut entry in layer {
+            let adds_to = |earlier: &&Entry| [&earlier.name, &entry.name] == [overrides::KEY; 2];
+            if let Some(earlier) = self.entries.iter().find(adds_to) {
+                entry.value = overrides::merge(&earlier.value, entry.value);
+            }
             self.numbers_its_folder &= entry.name != "output_dir";
             self.entries.retain(|earlier| earlier.name != entry.name);
             self.entries.push(entry);

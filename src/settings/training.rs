@@ -11,12 +11,13 @@ use super::key::{
     keys,
 };
 use super::kind::{Names, OrDefault, choice};
+use super::overrides::Overrides;
 
 keys! {
     /// Everything that decides a run, under TRL's names. [`Sources`](super::Sources) makes and checks one.
     pub struct Settings {
         "Model" {
-            /// A Hub id, a model's folder, or a PEFT adapter to train on from.
+            /// A Hub id, a model's folder, a PEFT adapter to train on from, or `scratch:SHAPE` for random weights.
             model_name_or_path: String = String::new();
             /// The branch, tag or commit on the Hub.
             model_revision: Option<String> = None;
@@ -24,6 +25,16 @@ keys! {
             dtype: Option<Dtype> = None;
             /// Compute in bf16. Unset, it is on where the hardware has it.
             bf16: Option<bool> = None;
+        }
+        "From scratch" {
+            /// Grows the shape this many times, as MaxText does. A power of two.
+            global_parameter_scale: Option<usize> = None, COUNT;
+            /// Fields of the shape's `config.json` to set after that, such as `{vocab_size: 32000}`.
+            config_overrides: Overrides = Overrides::default();
+            /// A Hub id, a folder, `builtin:bytes`, or `train:unigram` or `train:bpe` to learn one from the data.
+            tokenizer_name_or_path: Option<String> = None;
+            /// How much of the data's first text a tokenizer is learnt from.
+            tokenizer_training_size: ByteSize = ByteSize::mb(10);
         }
         "LoRA" {
             /// Train a LoRA adapter and leave the model's own weights frozen.
@@ -60,8 +71,10 @@ keys! {
             warmup_steps: f64 = 0.0, COUNT_OR_SHARE;
             /// The warm-up as a fraction of the run, in place of `warmup_steps`.
             warmup_ratio: f64 = 0.0, UP_TO_ONE;
-            /// Decoupled decay, on all but biases and norm scales.
+            /// Decoupled decay, on all but what `weight_decay_skips` lists.
             weight_decay: f64 = 0.0, NOT_NEGATIVE;
+            /// Any of `bias`, `norm` and `embedding`, or `[]`. By default the first two, as in transformers.
+            weight_decay_skips: Vec<Undecayed> = vec![Undecayed::Bias, Undecayed::Norm];
             /// The gradient is clipped to this norm. At 0 or below it is not clipped.
             max_grad_norm: f64 = 1.0;
             /// The decay of the first moment.
@@ -102,6 +115,8 @@ keys! {
             sample_prompts: Vec<String> = Vec::new();
             /// The most tokens to generate for a prompt.
             sample_max_new_tokens: usize = 64, COUNT;
+            /// Above 0, `sample_prompts` are continued by sampling at this temperature.
+            sample_temperature: f64 = 0.0, NOT_NEGATIVE;
         }
         "Output" {
             /// The run's folder, or a `gs://` or `s3://` address. The same command again resumes it; other files are never overwritten.
@@ -160,6 +175,8 @@ keys! {
             micro_batch_tokens: Option<usize> = None, COUNT;
             /// The memory to plan for, such as `8GiB`. Unset, what is free.
             max_memory: Option<ByteSize> = None;
+            /// Flags for the TPU's compiler, which go before those in `LIBTPU_INIT_ARGS`.
+            libtpu_init_args: Vec<String> = Vec::new();
             /// After training, log the time that each kind of op took.
             profile: bool = false;
         }
@@ -218,6 +235,18 @@ choice! {
         Full = "full",
     }
     refused "qkv_proj_offloaded" => "is not built";
+}
+
+choice! {
+    /// A kind of parameter that weight decay may pass over.
+    pub enum Undecayed {
+        /// Biases.
+        Bias = "bias" | "biases",
+        /// The scales of norms.
+        Norm = "norm" | "norms",
+        /// Embeddings, and so also a head that is tied to one.
+        Embedding = "embedding" | "embeddings",
+    }
 }
 
 choice! {

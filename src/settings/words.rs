@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::key::Form;
-use super::{Settings, built_key, is_known};
+use super::{Settings, built_key, is_known, overrides};
 
 /// The keys and values of `key=value`, `--key=value`, `--key value...` and bare `--key` words.
 pub(super) fn entries(words: &[String]) -> Result<Vec<(String, Value)>> {
@@ -12,6 +12,10 @@ pub(super) fn entries(words: &[String]) -> Result<Vec<(String, Value)>> {
     let mut entries = Vec::new();
     while let Some(word) = words.next() {
         let flag = word.strip_prefix("--");
+        if let Some(fields) = overrides::from_word(flag.unwrap_or(word)) {
+            entries.push((overrides::KEY.to_owned(), fields));
+            continue;
+        }
         if let Some((name, value)) = assignment(flag.unwrap_or(word)) {
             entries.push((name, value.into()));
             continue;
@@ -33,6 +37,7 @@ pub(super) fn entries(words: &[String]) -> Result<Vec<(String, Value)>> {
             let needs_value = form != Form::Switch && values.is_empty();
             let is_value = |word: &&str| {
                 !word.starts_with("--")
+                    && overrides::from_word(word).is_none()
                     && assignment(word).is_none_or(|(key, _)| needs_value && !is_known(&key))
             };
             let Some(value) = words.next_if(is_value) else {
@@ -81,6 +86,7 @@ fn form(name: &str) -> Form {
     match (built_key(name), name) {
         (Some(key), _) => key.form,
         (None, "include_for_metrics" | "label_names") => Form::Many,
+        (None, "extends" | "preset") => Form::One,
         (None, _) => Form::Switch,
     }
 }

@@ -21,6 +21,9 @@ pub const DEBUG_CONTEXT: usize = 2048;
 /// Opens `model_name_or_path`. For `debug:FAMILY` it first writes that model inside the run's
 /// folder, so that all else, the saved adapter included, treats it as any other.
 pub fn open_model(settings: &Settings, run_folder: &Path) -> Result<ModelFiles> {
+    if let Some(shape) = settings.scratch_shape() {
+        return super::scratch::open(settings, shape);
+    }
     let name = &settings.model_name_or_path;
     let Some(family) = name.strip_prefix("debug:") else {
         return ModelFiles::open(name, settings.model_revision.as_deref());

@@ -25,6 +25,7 @@ mod programs;
 mod push;
 mod sampler;
 mod saver;
+pub mod scratch;
 #[cfg(test)]
 mod tests;
 mod trace;

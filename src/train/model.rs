@@ -74,7 +74,8 @@ pub struct Loader<'a> {
 
 /// The files of weights, checked but not yet read.
 pub struct Stored {
-    base: Weights,
+    /// A model that is trained from scratch has none.
+    base: Option<Weights>,
     adapter: Option<Weights>,
 }
 
@@ -161,6 +162,10 @@ impl<'a> Loader<'a> {
         fn named(parameter: &Parameter) -> (&str, &[usize]) {
             (&parameter.name, &parameter.shape.dims)
         }
+        if self.files.is_fresh() {
+            let (base, adapter) = (None, None);
+            return Ok((self.model()?, Stored { base, adapter }));
+        }
         // Where the files and the config disagree, the files are right.
         let mut base = self.files.weights()?;
         self.config.tied = self.config.tied && base.tie_head()?;
@@ -196,12 +201,13 @@ impl<'a> Loader<'a> {
         adapter
             .iter()
             .try_for_each(|weights| weights.check(model.saved().map(named)))?;
+        let base = Some(base);
         Ok((model, Stored { base, adapter }))
     }
 }
 
 impl Stored {
-    /// Reads every parameter of a model that is on one rank, and draws those of a new adapter.
+    /// Reads every parameter of a model that is on one rank, and draws those that no file has.
     pub fn load(&self, model: &Model, seed: u64) -> Result<Vec<(String, Tensor)>> {
         self.load_shards(model, seed, 0)
     }
@@ -216,7 +222,7 @@ impl Stored {
         let load = |parameter: &Parameter| {
             let (name, sharding) = (&parameter.name, model.sharding(parameter));
             let source = (self.adapter.as_ref().filter(|_| parameter.saved))
-                .or(Some(&self.base).filter(|_| !parameter.is_lora()));
+                .or(self.base.as_ref().filter(|_| !parameter.is_lora()));
             let deviation = model.decoder.config.initializer_range;
             let shard = match source {
                 Some(source) => sharding.read(rank, |range| source.elements(name, range)),

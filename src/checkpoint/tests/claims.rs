@@ -8,9 +8,9 @@ use std::time::Duration;
 use object_store::memory::InMemory;
 
 use crate::checkpoint::RunFolder;
-use crate::checkpoint::bucket::Bucket;
 use crate::checkpoint::lease::{self, Lease};
 use crate::checkpoint::place::Place;
+use crate::hub::Bucket;
 use crate::settings::Settings;
 
 const RENEWAL: Duration = Duration::from_millis(40);

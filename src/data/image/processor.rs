@@ -31,7 +31,7 @@ pub struct Processor {
     pub(super) image_token: u32,
     pub(super) tokens_per_image: usize,
     /// The image processor's config, as it was read.
-    pub(in crate::data) config: Value,
+    pub(crate) config: Value,
 }
 
 impl Processor {

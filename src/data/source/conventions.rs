@@ -22,7 +22,7 @@ static SHARD: LazyLock<Regex> = LazyLock::new(|| {
 /// Sorts the files under `base` into splits: by `data/SPLIT-00000-of-00001.*`, else by the names of
 /// their folders, else by their own names, else all into `train`. A file whose path does not settle
 /// it is left in each split that it names.
-pub(super) fn infer_splits(base: &str, paths: &[String]) -> BTreeMap<String, Vec<String>> {
+pub fn infer_splits(base: &str, paths: &[String]) -> BTreeMap<String, Vec<String>> {
     let group = |splits_of: &dyn Fn(&str) -> Vec<String>| {
         let mut splits = BTreeMap::<_, Vec<_>>::new();
         for path in paths {
@@ -153,7 +153,7 @@ pub(super) fn are_all_shards<'a>(paths: impl IntoIterator<Item = &'a String>) ->
 }
 
 /// Names for a message.
-pub(super) fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+pub fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
     const SHOWN: usize = 20;
     let names: Vec<_> = names.into_iter().map(String::as_str).collect();
     match names.split_at_checked(SHOWN) {

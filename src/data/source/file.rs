@@ -56,6 +56,11 @@ impl Format {
     }
 }
 
+/// Whether a file's extension is that of rows.
+pub fn is_data_file(path: &str) -> bool {
+    Format::of_file(path).is_some()
+}
+
 /// Splits `a/b.JSON.gz` into `a/b` and `json`.
 pub(super) fn stem_and_extension(path: &str) -> (&str, String) {
     let split = |path| match str::rsplit_once(path, '.') {
@@ -163,7 +168,7 @@ impl DataFile {
         }
     }
 
-    fn open_text(&self) -> Result<Text> {
+    pub fn open_text(&self) -> Result<Text> {
         let bytes: Box<dyn BufRead + Send> = match self.open()? {
             Opened::Plain(file) => Box::new(file),
             Opened::Stream(stream) => stream,

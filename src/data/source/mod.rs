@@ -12,6 +12,7 @@ mod file;
 mod header;
 mod json;
 mod layout;
+mod passages;
 mod remote;
 mod slice;
 mod splits;
@@ -33,9 +34,13 @@ use serde_json::{Map, Value};
 
 pub use chunk::Chunk;
 use chunk::Chunks;
+pub(super) use conventions::{infer_splits, listed};
 use file::DataFile;
-use slice::Slice;
+pub(super) use file::is_data_file;
+pub use passages::Passage;
+pub(super) use slice::Slice;
 use splits::Splits;
+pub(super) use splits::{is_glob, local_files};
 
 use super::cell;
 use crate::hub::Hub;
@@ -49,7 +54,7 @@ const MAX_NESTING: usize = 127;
 /// Which rows to read: the arguments of `datasets.load_dataset`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SourceSpec {
-    /// A file, folder, glob, Hub id or `builtin:NAME`; or a format (`json`, `csv`, `parquet`,
+    /// A file, folder, glob, URL, Hub id or `builtin:NAME`; or a format (`json`, `csv`, `parquet`,
     /// `arrow`, `text`) for the files in `data_files` or `data_dir`.
     pub name: String,
     /// One of the data set's configs; its default if unset.

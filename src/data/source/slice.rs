@@ -14,7 +14,7 @@ static SLICE: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// Some rows of one split.
-pub(super) struct Slice {
+pub struct Slice {
     pub split: String,
     from: Option<i64>,
     to: Option<i64>,

@@ -25,7 +25,10 @@ pub(super) struct Splits {
 impl Splits {
     pub fn find(hub: &Hub, spec: &SourceSpec) -> Result<Self> {
         let name = &spec.name;
-        let path = join("", name);
+        let path = match name.starts_with("http://") || name.starts_with("https://") {
+            true => hub.fetch_url(name)?.display().to_string(),
+            false => join("", name),
+        };
         let names_files = spec.names_files();
         let here = Tree::Folder(PathBuf::new());
         let splits = |tree, format, layout| Self {
@@ -196,6 +199,19 @@ impl Splits {
     }
 }
 
-fn is_glob(name: &str) -> bool {
+/// The path of `folder`, and those of the files on disk that `name` stands for.
+pub fn local_files(name: &str, folder: &str) -> Result<(String, Vec<String>)> {
+    let (here, path) = (Tree::Folder(PathBuf::new()), join("", name));
+    let paths = if Path::new(name).is_dir() || Path::new(&path).is_dir() {
+        here.glob(&path, "**")?
+    } else if here.contains(&path) {
+        vec![path]
+    } else {
+        here.glob("", &path)?
+    };
+    Ok((join("", folder), paths))
+}
+
+pub fn is_glob(name: &str) -> bool {
     name.contains(['*', '?', '['])
 }

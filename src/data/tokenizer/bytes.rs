@@ -23,30 +23,11 @@ pub fn parts(extra: &[&str]) -> Result<(tokenizers::Tokenizer, Config)> {
         .chain(alphabet)
         .chain(extra.iter().map(|&token| token.into()));
     let vocab: Map<_, _> = tokens.zip((0..).map(|id: u32| Value::from(id))).collect();
-    let added = SPECIAL.iter().chain(extra).map(|&token| {
-        json!({"id": vocab[token], "content": token, "special": true, "normalized": false,
-               "single_word": false, "lstrip": false, "rstrip": false})
-    });
-    let bytes = ByteLevel::new(false, false, true);
-    let with_bos = |text| {
-        [
-            json!({"SpecialToken": {"id": "<bos>", "type_id": 0}}),
-            json!({"Sequence": {"id": text, "type_id": 0}}),
-        ]
-    };
-    let pair = [with_bos("A"), with_bos("B")].concat();
-    let file = json!({
-        "added_tokens": added.collect::<Value>(),
-        "pre_tokenizer": bytes,
-        "decoder": bytes,
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": with_bos("A"),
-            "pair": pair,
-            "special_tokens": {"<bos>": {"id": "<bos>", "ids": [vocab["<bos>"]], "tokens": ["<bos>"]}},
-        },
-    });
+    let ids = (0..).zip(vocab.keys().map(String::as_str));
+    let added = ids.filter(|(_, token)| SPECIAL.contains(token) || extra.contains(token));
+    let model = json!({"type": "BPE", "vocab": vocab, "merges": []});
+    let bytes = json!(ByteLevel::new(false, false, true));
+    let file = file(model, bytes.clone(), bytes, added);
     let roles = ["pad_token", "eos_token", "bos_token"].map(String::from);
     let config = Config {
         special: roles.into_iter().zip(SPECIAL.map(Value::from)).collect(),
@@ -54,4 +35,36 @@ pub fn parts(extra: &[&str]) -> Result<(tokenizers::Tokenizer, Config)> {
         ..Config::default()
     };
     Ok((serde_json::from_str(&file.to_string())?, config))
+}
+
+/// A `tokenizer.json` that puts `<bos>` before a text. Its `special` tokens start as [`SPECIAL`] does.
+pub fn file<'a>(
+    model: Value,
+    pre_tokenizer: Value,
+    decoder: Value,
+    special: impl Iterator<Item = (u32, &'a str)>,
+) -> Value {
+    let added = special.map(|(id, token)| {
+        json!({"id": id, "content": token, "special": true, "normalized": false,
+               "single_word": false, "lstrip": false, "rstrip": false})
+    });
+    let with_bos = |text| {
+        [
+            json!({"SpecialToken": {"id": "<bos>", "type_id": 0}}),
+            json!({"Sequence": {"id": text, "type_id": 0}}),
+        ]
+    };
+    let pair = [with_bos("A"), with_bos("B")].concat();
+    json!({
+        "added_tokens": added.collect::<Value>(),
+        "pre_tokenizer": pre_tokenizer,
+        "decoder": decoder,
+        "model": model,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": with_bos("A"),
+            "pair": pair,
+            "special_tokens": {"<bos>": {"id": "<bos>", "ids": [2], "tokens": ["<bos>"]}},
+        },
+    })
 }

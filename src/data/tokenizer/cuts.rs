@@ -1,12 +1,13 @@
 //! Where text can be cut so that tokenising the parts gives the tokens of the whole.
 //!
-//! That depends on the pipeline. Two kinds are understood, which cover the supported models; any
+//! That depends on the pipeline. Three kinds are understood, which cover the supported models; any
 //! other is never cut, and is only slower for it.
 //!
 //! - Byte-level pipelines split text by a regular expression first. None of the known expressions
 //!   looks behind, or matches a word together with the punctuation or the space that follows it.
 //! - SentencePiece pipelines merge across the whole text, but no merge can join two characters
 //!   that are not neighbours in any token of the vocabulary.
+//! - A Unigram model that is learnt here sees a word at a time, from the space before it.
 
 use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
@@ -32,17 +33,23 @@ impl Cuts {
     }
 
     fn derive(tokenizer: &Tokenizer) -> Option<Self> {
-        let ModelWrapper::BPE(model @ BPE { dropout: None, .. }) = tokenizer.get_model() else {
-            return None;
-        };
         let normalizer = serde_json::to_value(tokenizer.get_normalizer()).ok()?;
         let pre_tokenizer = serde_json::to_value(tokenizer.get_pre_tokenizer()).ok()?;
         let steps = match &pre_tokenizer["pretokenizers"] {
             Value::Array(steps) => steps.as_slice(),
             _ => std::slice::from_ref(&pre_tokenizer),
         };
-        let mut cuts = Self::byte_level(&normalizer, steps)
-            .or_else(|| Self::sentence_piece(&normalizer, &pre_tokenizer, model))?;
+        let splits_words = pre_tokenizer["type"] == "Metaspace" && pre_tokenizer["split"] == true;
+        let mut cuts = match tokenizer.get_model() {
+            ModelWrapper::BPE(model @ BPE { dropout: None, .. }) => {
+                Self::byte_level(&normalizer, steps)
+                    .or_else(|| Self::sentence_piece(&normalizer, &pre_tokenizer, model))?
+            }
+            ModelWrapper::Unigram(_) if normalizer.is_null() && splits_words => {
+                Self::after_words(true)
+            }
+            _ => return None,
+        };
         for token in tokenizer
             .get_added_vocabulary()
             .get_added_tokens_decoder()

@@ -6,6 +6,7 @@ mod config;
 mod cuts;
 mod encoder;
 mod images;
+mod learn;
 mod stream;
 
 use std::fs;
@@ -22,6 +23,7 @@ pub(crate) use class::QWEN_WORDS;
 use config::Config;
 use cuts::Cuts;
 pub(super) use encoder::{Encoder, Token};
+pub use learn::Lesson;
 
 /// Turns text and chats into token ids, and ids back into text.
 pub struct Tokenizer {
@@ -38,6 +40,8 @@ pub struct Tokenizer {
     /// The same holds for the processor of a model that reads images.
     processor: Option<Result<Processor, String>>,
     cuts: OnceLock<Cuts>,
+    /// The fingerprint of the [`Lesson`] that it was learnt from, in this run.
+    lesson: Option<String>,
 }
 
 impl Tokenizer {
@@ -79,6 +83,14 @@ impl Tokenizer {
             .expect("the built-in tokenizer is valid")
     }
 
+    /// [`Self::byte_level`] with no chat template, for a model of plain text.
+    pub fn bytes() -> Self {
+        Self {
+            templates: None,
+            ..Self::byte_level()
+        }
+    }
+
     fn new(inner: tokenizers::Tokenizer, config: Config) -> Result<Self> {
         let probe = inner.encode_fast("a", true).map_err(Error::from_boxed)?;
         let (ids, added) = (probe.get_ids(), probe.get_special_tokens_mask());
@@ -98,6 +110,7 @@ impl Tokenizer {
             templates,
             processor: None,
             cuts: OnceLock::new(),
+            lesson: None,
         })
     }
 
@@ -190,6 +203,7 @@ impl Tokenizer {
     pub fn save(&self, folder: &Path) -> Result<()> {
         let mut config = self.special.clone();
         config.insert("tokenizer_class".into(), json!("PreTrainedTokenizerFast"));
+        config.extend((self.lesson.as_ref()).map(|lesson| (Lesson::KEY.into(), json!(lesson))));
         let tokenizer = self.to_json()?;
         let config = serde_json::to_string_pretty(&config)?;
         let processor = self

@@ -2,14 +2,19 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::aws::AmazonS3Builder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::path::Path as Key;
-use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion, WriteMultipart};
+use object_store::{
+    Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion, WriteMultipart,
+};
 use tokio::runtime::{Builder, Runtime};
 
 /// The bytes in one request, which a slow line must carry within the client's 30 s.
@@ -17,8 +22,10 @@ const PART_BYTES: u64 = 8 << 20;
 /// The most parts that either service takes for one object.
 const MOST_PARTS: u64 = 10_000;
 const PARTS_IN_FLIGHT: usize = 4;
+/// Small reads, whose time is nearly all waiting.
+const RANGES_IN_FLIGHT: usize = 64;
 
-pub(super) struct Bucket {
+pub(crate) struct Bucket {
     store: Arc<dyn ObjectStore>,
     prefix: Key,
     runtime: Runtime,
@@ -68,6 +75,28 @@ impl Bucket {
             objects.filter_map(name).collect(),
             found.common_prefixes.into_iter().filter_map(name).collect(),
         ])
+    }
+
+    /// The name and the size of every object, at any depth.
+    pub fn sizes(&self) -> Result<Vec<(String, u64)>> {
+        let listing = async { self.store.list(Some(&self.prefix)).try_collect().await };
+        let objects: Vec<ObjectMeta> = self.runtime.block_on(listing)?;
+        let sized = |object: &ObjectMeta| {
+            let name = Key::from_iter(object.location.prefix_match(&self.prefix)?);
+            Some((name.into(), object.size))
+        };
+        Ok(objects.iter().filter_map(sized).collect())
+    }
+
+    /// Reads a range of each of some objects, many at a time.
+    pub fn read_ranges<'a>(
+        &self,
+        ranges: impl Iterator<Item = (&'a str, Range<u64>)>,
+    ) -> Vec<Result<Bytes>> {
+        let read =
+            |(name, range)| async move { Ok(self.store.get_range(&self.key(name), range).await?) };
+        let reads = stream::iter(ranges).map(read).buffered(RANGES_IN_FLIGHT);
+        self.runtime.block_on(reads.collect())
     }
 
     /// A small object's content and version.

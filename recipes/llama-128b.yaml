@@ -1,0 +1,34 @@
+# Time 15 steps of a 125B Llama 2 on synthetic tokens, on one or more slices of 256 TPU v5e chips.
+# It follows the v5e 128b config of AI-Hypercomputer/maxtext. To plan it on any machine:
+#   ft plan --recipe llama-128b preset=v5e-256 compile_topology_num_slices=2
+preset: [llama-2-base, fsdp16-tensor16]
+global_parameter_scale: 128
+tokenizer_name_or_path: builtin:bytes # Only saved with the result: the tokens stand for nothing.
+dataset_name: builtin:synthetic
+reuse_example_batch: true
+output_dir: runs/llama-128b
+
+max_length: 2048
+bf16: true
+remat_policy: qkv_proj_offloaded
+
+learning_rate: 3.0e-5
+lr_scheduler_type: cosine
+adam_beta2: 0.95
+weight_decay: 0.1
+
+# The 16 chips of a tensor group share their rows, so a slice takes 256.
+per_device_train_batch_size: 16
+max_steps: 15
+
+logging_steps: 1
+save_strategy: "no"
+
+libtpu_init_args:
+  - --xla_tpu_enable_data_parallel_all_reduce_opt=true
+  - --xla_tpu_data_parallel_opt_different_sized_ops=true
+  - --xla_tpu_enable_async_collective_fusion=true
+  - --xla_tpu_enable_async_collective_fusion_fuse_all_gather=true
+  - --xla_tpu_enable_async_collective_fusion_multiple_steps=true
+  - --xla_tpu_overlap_compute_collective_tc=true
+  - --xla_enable_async_all_gather=true

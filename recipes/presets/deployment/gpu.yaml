@@ -1,0 +1,3 @@
+# NVIDIA GPUs, in bf16.
+backend: cuda
+bf16: true

@@ -1,0 +1,3 @@
+# TPUs, in bf16.
+backend: pjrt
+bf16: true

@@ -1,0 +1,3 @@
+# A TPU v5e-256, which `ft plan` then plans for.
+extends: tpu
+compile_topology: v5e-256

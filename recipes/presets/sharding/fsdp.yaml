@@ -1,0 +1,3 @@
+# Weights, gradients and moments are spread over all devices.
+fsdp_parallelism: -1
+tensor_parallelism: 1

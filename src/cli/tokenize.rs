@@ -1,0 +1,58 @@
+//! `ft tokenize`.
+
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use indicatif::HumanCount;
+
+use super::print;
+use super::settings::SettingsArgs;
+use crate::data::{Written, write_shards};
+use crate::train::scratch;
+
+/// Stands in when only a tokenizer is named. One that is learnt then has 32,000 tokens.
+const ANY_MODEL: &str = "model_name_or_path=scratch:llama-2-base";
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    settings: SettingsArgs,
+
+    /// A new or empty folder for the shards and the tokenizer
+    #[arg(long, value_name = "FOLDER")]
+    out: PathBuf,
+
+    /// The most tokens in a shard
+    #[arg(long, value_name = "N", default_value = "100000000")]
+    shard_tokens: NonZeroU64,
+}
+
+impl Args {
+    pub fn run(mut self) -> Result<()> {
+        if self.settings.recipe.is_none() && self.settings.config.is_empty() {
+            self.settings.settings.insert(0, ANY_MODEL.into());
+        }
+        let mut settings = self.settings.resolve()?;
+        // A tokenizer that is learnt then sees the text as the shards will hold it.
+        settings.data.token_stream = true;
+        let tokenizer = match settings.scratch_shape() {
+            Some(shape) => scratch::tokenizer(&settings, shape)?,
+            None => super::data::open_model(&settings)?.0,
+        };
+        let size = self.shard_tokens.get();
+        for written in write_shards(&settings.data, &tokenizer, &self.out, size)? {
+            let Written {
+                split,
+                shards,
+                tokens,
+            } = written;
+            let files = self.out.join(format!("{split}-*.npy"));
+            let (files, tokens) = (files.display(), HumanCount(tokens));
+            print(format_args!(
+                "{files}: {tokens} tokens in {shards} shards\n"
+            ))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+//! Learns a tokenizer from text.
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use serde_json::{Value, json};
+use tokenizers::models::TrainerWrapper;
+use tokenizers::models::bpe::{BPE, BpeTrainer};
+use tokenizers::models::unigram::{Unigram, UnigramTrainer};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::{AddedToken, ModelWrapper, PreTokenizerWrapper};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::config::Config;
+use super::{Tokenizer, bytes};
+
+/// In the order of their ids, which are Gemma's.
+const SPECIAL: [&str; 4] = ["<pad>", "<eos>", "<bos>", "<unk>"];
+const ROLES: [&str; 4] = ["pad_token", "eos_token", "bos_token", "unk_token"];
+
+/// Room for the bytes, the special tokens and an alphabet.
+const SMALLEST: usize = 384;
+/// So low that text which spells a byte's token, such as `<0x41>`, is never taken for it.
+const BYTE_SCORE: f64 = -1000.0;
+
+/// What a tokenizer is learnt from, and how. Either kind gives any text back as it was.
+pub struct Lesson {
+    is_unigram: bool,
+    /// The most tokens. A small corpus gives fewer.
+    size: usize,
+    texts: Vec<String>,
+}
+
+impl Lesson {
+    /// The key in `tokenizer_config.json` that holds [`Self::fingerprint`].
+    pub const KEY: &str = "ft_learnt_from";
+
+    /// `kind` is `unigram` or `bpe`.
+    pub fn new(
+        kind: &str,
+        size: usize,
+        texts: impl FnOnce() -> Result<Vec<String>>,
+    ) -> Result<Self> {
+        let is_unigram = match kind.to_lowercase().as_str() {
+            "unigram" => true,
+            "bpe" => false,
+            _ => bail!("the kinds that can be learnt are train:unigram and train:bpe"),
+        };
+        ensure!(
+            size >= SMALLEST,
+            "it needs a vocab_size of {SMALLEST} or more, and the model's is {size}"
+        );
+        let texts = texts()?;
+        ensure!(
+            texts.iter().any(|it| !it.is_empty()),
+            "the data has no text"
+        );
+        Ok(Self {
+            is_unigram,
+            size,
+            texts,
+        })
+    }
+
+    /// Tells whether a saved tokenizer is of this lesson. Learning it again would not do, since the
+    /// library breaks ties by chance.
+    pub fn fingerprint(&self) -> String {
+        let mut hash = Xxh3::with_seed(2 * self.size as u64 + u64::from(self.is_unigram));
+        for text in &self.texts {
+            hash.update(text.as_bytes());
+            hash.update(&[0xff]);
+        }
+        format!("{:016x}", hash.digest())
+    }
+
+    /// The `tokenizer.json` that it gives.
+    pub fn learn(&self) -> Result<String> {
+        let special = Vec::from(SPECIAL.map(|token| AddedToken::from(token, true)));
+        let (model, words, decoder) = if self.is_unigram {
+            let words = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": true});
+            let trainer = (UnigramTrainer::builder().show_progress(false))
+                .vocab_size((self.size - 256) as u32)
+                .special_tokens(special)
+                .unk_token(Some(SPECIAL[3].into()))
+                .build()?;
+            let model = self.train(Unigram::default(), trainer, &words)?;
+            let steps = json!([
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+                {"type": "ByteFallback"},
+                {"type": "Fuse"},
+            ]);
+            let decoder = json!({"type": "Sequence", "decoders": steps});
+            (self.with_bytes(model), words, decoder)
+        } else {
+            let words = json!(ByteLevel::new(false, false, true));
+            let trainer = (BpeTrainer::builder().show_progress(false))
+                .vocab_size(self.size)
+                .special_tokens(special)
+                .initial_alphabet(ByteLevel::alphabet().into_iter().collect())
+                .build();
+            (
+                self.train(BPE::default(), trainer, &words)?,
+                words.clone(),
+                words,
+            )
+        };
+        Ok(bytes::file(model, words, decoder, (0..).zip(SPECIAL)).to_string())
+    }
+
+    /// The trained model, as `tokenizer.json` holds it.
+    fn train(
+        &self,
+        model: impl Into<ModelWrapper>,
+        trainer: impl Into<TrainerWrapper>,
+        words: &Value,
+    ) -> Result<Value> {
+        let words: PreTokenizerWrapper = serde_json::from_str(&words.to_string())?;
+        let mut tokenizer = tokenizers::Tokenizer::new(model);
+        (tokenizer.with_pre_tokenizer(Some(words)))
+            .train(&mut trainer.into(), self.texts.iter())
+            .map_err(Error::from_boxed)
+            .with_context(|| format!("cannot learn {} tokens from the data", self.size))?;
+        Ok(serde_json::to_value(tokenizer.get_model())?)
+    }
+
+    /// A Unigram model that spells a character that it has not met as its bytes.
+    fn with_bytes(&self, mut model: Value) -> Value {
+        let bytes = Vec::from_iter((0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>")));
+        let is_new = |piece: &&Value| {
+            let text = piece[0].as_str().unwrap_or_default();
+            !SPECIAL.contains(&text) && !bytes.iter().any(|byte| byte == text)
+        };
+        let learnt = model["vocab"].as_array().into_iter().flatten();
+        let pieces = (SPECIAL.iter().map(|token| json!([token, 0.0])))
+            .chain(bytes.iter().map(|token| json!([token, BYTE_SCORE])))
+            .chain(learnt.filter(is_new).cloned());
+        model["vocab"] = pieces.take(self.size).collect();
+        model["byte_fallback"] = true.into();
+        model
+    }
+}
+
+impl Tokenizer {
+    /// The tokenizer of a file that [`Lesson::learn`] gave, for the lesson of this fingerprint.
+    pub fn learnt(json: &str, fingerprint: String) -> Result<Self> {
+        let config = Config {
+            special: (ROLES
+                .map(String::from)
+                .into_iter()
+                .zip(SPECIAL.map(Value::from)))
+            .collect(),
+            ..Config::default()
+        };
+        Ok(Self {
+            lesson: Some(fingerprint),
+            ..Self::new(json.parse().map_err(Error::from_boxed)?, config)?
+        })
+    }
+}

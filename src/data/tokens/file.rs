@@ -1,0 +1,79 @@
+//! A shard's file, on disk or in a bucket.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+
+use crate::data::disk;
+use crate::hub::Bucket;
+
+#[derive(Clone)]
+pub struct ShardFile {
+    /// What messages call it.
+    pub name: Arc<str>,
+    /// Its path on disk, or within `bucket`.
+    pub path: String,
+    pub size: u64,
+    pub bucket: Option<Arc<Bucket>>,
+}
+
+impl ShardFile {
+    /// Up to `bytes` of its start, as a request for [`Self::read_all`].
+    pub fn head(&self, bytes: u64) -> (&Self, Range<u64>) {
+        (self, 0..self.size.min(bytes))
+    }
+
+    /// Up to `bytes` of its start.
+    pub fn read_head(&self, bytes: u64) -> Result<Bytes> {
+        Ok(Self::read_all(&[self.head(bytes)])?.remove(0))
+    }
+
+    /// Reads ranges of files that are all in one place. A bucket is asked for many at once.
+    pub fn read_all(wanted: &[(&Self, Range<u64>)]) -> Result<Vec<Bytes>> {
+        let read: Vec<_> = match wanted.first().and_then(|(file, _)| file.bucket.as_ref()) {
+            Some(bucket) => {
+                let ranges = (wanted.iter()).map(|(file, range)| (&*file.path, range.clone()));
+                bucket.read_ranges(ranges)
+            }
+            None => (wanted.iter())
+                .map(|(file, range)| read_range(&File::open(&file.path)?, range))
+                .collect(),
+        };
+        let named = |(bytes, (file, range)): (Result<Bytes>, &(&Self, Range<u64>))| {
+            let bytes = bytes.with_context(|| format!("cannot read {}", file.name))?;
+            ensure!(
+                bytes.len() as u64 == range.end - range.start,
+                "{} was cut short after the run began; copy it again",
+                file.name
+            );
+            Ok(bytes)
+        };
+        read.into_iter().zip(wanted).map(named).collect()
+    }
+
+    /// The file itself, or a copy on disk that lasts as long as it is open.
+    pub fn open(&self) -> Result<File> {
+        let open = || {
+            let Some(bucket) = &self.bucket else {
+                return Ok(File::open(&self.path)?);
+            };
+            let copy = tempfile::NamedTempFile::new_in(disk::folder())?;
+            ensure!(bucket.download(&self.path, copy.path())?, "it is gone");
+            Ok(copy.reopen()?)
+        };
+        open().with_context(|| format!("cannot read {}", self.name))
+    }
+}
+
+/// As much of `range` as the file has.
+pub fn read_range(mut file: &File, range: &Range<u64>) -> Result<Bytes> {
+    let length = range.end - range.start;
+    let mut bytes = Vec::with_capacity(length as usize);
+    file.seek(SeekFrom::Start(range.start))?;
+    file.take(length).read_to_end(&mut bytes)?;
+    Ok(bytes.into())
+}

@@ -1,0 +1,47 @@
+//! What a source of settings builds on: recipes, presets and other files.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use serde_json::Value;
+
+use super::key::nearest;
+use super::kind::Kind;
+use super::{Preset, Recipe};
+
+/// The keys that name them. Either takes any of the three.
+pub(super) const KEYS: [&str; 2] = ["extends", "preset"];
+
+pub(super) enum Parent {
+    Recipe(&'static Recipe),
+    Preset(Preset),
+    File(PathBuf),
+}
+
+impl Parent {
+    /// Those of a list, or of names with commas between them. Paths start from `folder`.
+    pub fn all(value: &Value, folder: &Path) -> Result<Vec<Self>> {
+        let items = Vec::<String>::parse(value)?;
+        let names = items.iter().flat_map(|item| item.split(','));
+        names.map(|name| Self::named(name.trim(), folder)).collect()
+    }
+
+    fn named(name: &str, folder: &Path) -> Result<Self> {
+        if name.ends_with(".yaml") || name.ends_with(".yml") {
+            return Ok(Self::File(folder.join(PathBuf::parse(&name.into())?)));
+        }
+        if let Ok(recipe) = Recipe::named(name) {
+            return Ok(Self::Recipe(recipe));
+        }
+        if let Some(preset) = Preset::all().into_iter().find(|preset| preset.name == name) {
+            return Ok(Self::Preset(preset));
+        }
+        let presets = Preset::all().into_iter().map(|preset| preset.name);
+        let known = presets.chain(Recipe::ALL.iter().map(|recipe| recipe.name));
+        bail!(
+            "`{name}` is not a preset, a recipe or a .yaml file; did you mean `{}`? \
+             `ft recipe --presets` lists the presets",
+            nearest(name, known).unwrap_or_default()
+        )
+    }
+}

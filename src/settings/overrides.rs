@@ -1,0 +1,64 @@
+//! `config_overrides`: fields of a model's config, to which each source may add.
+
+use anyhow::Result;
+use serde_json::{Map, Value};
+
+use super::kind::{Kind, is_none, mapping};
+
+/// The key's name.
+pub(super) const KEY: &str = "config_overrides";
+
+/// Fields of a `config.json`, with the types that JSON would give their text.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Overrides(pub Map<String, Value>);
+
+impl Kind for Overrides {
+    fn parse(value: &Value) -> Result<Self> {
+        let fields = mapping(value)?.into_iter();
+        Ok(Self(fields.map(|(key, it)| (key, typed(it))).collect()))
+    }
+
+    fn write(&self) -> Value {
+        self.0.clone().into()
+    }
+}
+
+fn typed(value: Value) -> Value {
+    match value {
+        _ if is_none(&value) => Value::Null,
+        Value::Array(items) => items.into_iter().map(typed).collect(),
+        Value::Object(fields) => (fields.into_iter())
+            .map(|(key, value)| (key, typed(value)))
+            .collect(),
+        Value::String(ref text) => match (text.parse::<i64>(), f64::parse(&value)) {
+            (Ok(whole), _) => whole.into(),
+            // transformers refuses a whole number for some fields that are floats, and the reverse.
+            (_, Ok(number)) if text.contains(['.', 'e', 'E']) => number.into(),
+            (_, Ok(number)) => number.write(),
+            _ => bool::parse(&value).map_or(value, Value::from),
+        },
+        other => other,
+    }
+}
+
+/// `later`'s fields over `earlier`'s. Anything but a mapping with fields replaces them all.
+pub(super) fn merge(earlier: &Value, later: Value) -> Value {
+    match (mapping(earlier), mapping(&later)) {
+        (Ok(mut fields), Ok(new)) if !new.is_empty() => {
+            for (key, value) in new {
+                let merged = merge(fields.get(&key).unwrap_or(&Value::Null), value);
+                fields.insert(key, merged);
+            }
+            fields.into()
+        }
+        _ => later,
+    }
+}
+
+/// The value that a word such as `config_overrides.text_config.head_dim=64` gives the key.
+pub(super) fn from_word(word: &str) -> Option<Value> {
+    let (path, value) = word.strip_prefix(KEY)?.strip_prefix('.')?.split_once('=')?;
+    let nest = |inner, field: &str| Value::Object(Map::from_iter([(field.to_owned(), inner)]));
+    // No config is deeper, and what is left over is refused as an unknown field.
+    Some(path.rsplitn(4, '.').fold(value.into(), nest))
+}

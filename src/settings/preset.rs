@@ -1,0 +1,48 @@
+//! Presets: named groups of settings for the model, the sharding and the hardware.
+
+use include_dir::{Dir, include_dir};
+
+use super::Settings;
+use crate::models::config::shapes;
+
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/recipes/presets");
+
+/// A few settings under a name, which `preset=NAME` adds to any recipe or config.
+pub struct Preset {
+    /// `model`, `sharding` or `deployment`.
+    pub group: &'static str,
+    /// What `preset` calls it.
+    pub name: &'static str,
+    /// Its settings, under a comment that says what it does.
+    pub yaml: String,
+}
+
+impl Preset {
+    /// Every preset, by group. Each named shape is one.
+    pub fn all() -> Vec<Self> {
+        let shape = |name| Self {
+            group: "model",
+            name,
+            yaml: format!(
+                "# That shape, from scratch.\nmodel_name_or_path: {}{name}\n",
+                Settings::SCRATCH
+            ),
+        };
+        let file = |file: &'static include_dir::File| {
+            Some(Self {
+                group: file.path().parent()?.to_str()?,
+                name: file.path().file_stem()?.to_str()?,
+                yaml: file.contents_utf8()?.into(),
+            })
+        };
+        let files = FILES.dirs().flat_map(Dir::files).filter_map(file);
+        let mut all: Vec<_> = shapes::names().map(shape).chain(files).collect();
+        all.sort_by_key(|preset| preset.group);
+        all
+    }
+
+    /// What it does: the comment on its first line.
+    pub fn summary(&self) -> &str {
+        super::builtin::summary(&self.yaml)
+    }
+}

@@ -1,0 +1,166 @@
+//! Models that have a shape and no weights yet: `model_name_or_path=scratch:SHAPE`.
+
+use std::{fs, io::Write, path::Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{
+    checkpoint::{RunFolder, read_file},
+    data::{Lesson, Tokenizer, first_texts},
+    hub::{ModelFiles, RepoId, write_atomically},
+    models::{DecoderConfig, config::shapes},
+    settings::Settings,
+};
+
+/// The config of the model that the settings name, with no weights, tokenizer or data read.
+/// It needs the network only for a model on the Hub that has no named shape.
+pub fn outline(settings: &Settings) -> Result<ModelFiles> {
+    let name = &settings.model_name_or_path;
+    let is_as_published = settings.model_revision.is_none() && !Path::new(name).exists();
+    let config = match settings.scratch_shape() {
+        Some(shape) => config(settings, shape)?,
+        None if name.starts_with("debug:") => {
+            let folder = TempDir::new()?;
+            super::debug::open_model(settings, folder.path())?.config()?
+        }
+        None => match shapes::published(name).filter(|_| is_as_published) {
+            Some(config) => config,
+            None => return ModelFiles::open(name, settings.model_revision.as_deref()),
+        },
+    };
+    ModelFiles::fresh(name, |folder| write(folder, "config.json", &config))
+}
+
+/// The config of `shape` and the tokenizer that the settings give it.
+pub fn open(settings: &Settings, shape: &str) -> Result<ModelFiles> {
+    ensure!(
+        !settings.use_peft,
+        "use_peft=true leaves the model's own weights as they are, and those of {} are random: \
+         remove it",
+        settings.model_name_or_path
+    );
+    let mut config = config(settings, shape)?;
+    let structure = DecoderConfig::from_json(&config)?;
+    let tokenizer = tokenizer(settings, shape)?;
+    ensure!(
+        tokenizer.vocabulary() <= structure.vocab_size,
+        "the tokenizer has {} tokens, and the model's vocab_size is only {}: raise it with \
+         config_overrides.vocab_size={}",
+        tokenizer.vocabulary(),
+        structure.vocab_size,
+        tokenizer.vocabulary().next_multiple_of(128)
+    );
+    name_special_tokens(&mut config, &tokenizer);
+    shapes::amend(&mut config, &settings.config_overrides.0)?;
+    ModelFiles::fresh(&settings.model_name_or_path, |folder| {
+        tokenizer.save(folder)?;
+        if let (Some(vision), Some(processor)) = (&structure.vision, tokenizer.processor()?) {
+            config["image_token_index"] = processor.image_token().into();
+            let side = vision.tower.image_size;
+            let mut fitted = processor.config.clone();
+            fitted["size"] = json!({"height": side, "width": side});
+            fitted["image_seq_length"] = vision.tokens().into();
+            write(folder, "preprocessor_config.json", &fitted)?;
+        }
+        write(folder, "config.json", &config)
+    })
+}
+
+/// A named shape or another model's config, scaled and then amended.
+fn config(settings: &Settings, shape: &str) -> Result<Value> {
+    let is_model = shape.contains('/') && RepoId::is_valid(shape) || Path::new(shape).is_dir();
+    let mut config = match shapes::named(shape) {
+        Some(config) => config,
+        None if is_model => {
+            ModelFiles::open(shape, settings.model_revision.as_deref())?.config()?
+        }
+        None => bail!(
+            "there is no shape `{shape}`: after `scratch:` give a Hub id, a model's folder, or one of {}",
+            Vec::from_iter(shapes::names()).join(", ")
+        ),
+    };
+    if let Some(scale) = settings.global_parameter_scale {
+        shapes::scale(&mut config, scale)
+            .with_context(|| format!("global_parameter_scale={scale}"))?;
+    }
+    shapes::amend(&mut config, &settings.config_overrides.0).context("config_overrides")?;
+    Ok(config)
+}
+
+/// The tokenizer that the settings give `shape`.
+pub fn tokenizer(settings: &Settings, shape: &str) -> Result<Tokenizer> {
+    let load = |name, revision| Tokenizer::load(&ModelFiles::open(name, revision)?, None, None);
+    let Some(name) = settings.tokenizer_name_or_path.as_deref() else {
+        ensure!(
+            shapes::named(shape).is_none(),
+            "the shape {shape} has no tokenizer: set tokenizer_name_or_path to a Hub id, a folder, \
+             train:unigram, train:bpe or builtin:bytes"
+        );
+        return load(shape, settings.model_revision.as_deref());
+    };
+    let config = config(settings, shape)?;
+    match name.split_once(':') {
+        Some(("builtin", "bytes")) if config["model_type"] == "paligemma" => {
+            Ok(Tokenizer::byte_level_with_images())
+        }
+        Some(("builtin", "bytes")) => Ok(Tokenizer::bytes()),
+        Some(("train", kind)) => learnt(
+            settings,
+            kind,
+            DecoderConfig::from_json(&config)?.vocab_size,
+        ),
+        _ => load(name, None),
+    }
+    .with_context(|| format!("tokenizer_name_or_path={name}"))
+}
+
+/// The tokenizer that an earlier start of this run learnt, or else a new one.
+fn learnt(settings: &Settings, kind: &str, size: usize) -> Result<Tokenizer> {
+    let bytes = settings.tokenizer_training_size;
+    let texts = || first_texts(&settings.data, bytes.as_u64() as usize);
+    let lesson = Lesson::new(kind, size, texts)?;
+    let fingerprint = lesson.fingerprint();
+    for place in (settings.resume_from_checkpoint.iter()).chain([&settings.output_dir]) {
+        let config = read_file(place, "tokenizer_config.json")?.unwrap_or_default();
+        let config: Value = serde_json::from_slice(&config).unwrap_or_default();
+        if config[Lesson::KEY] == fingerprint
+            && let Some(json) = read_file(place, "tokenizer.json")?
+        {
+            return Tokenizer::learnt(&String::from_utf8(json)?, fingerprint);
+        }
+    }
+    log::info!("Learning a tokenizer of up to {size} tokens from the data");
+    Tokenizer::learnt(&lesson.learn()?, fingerprint)
+}
+
+/// Puts a fresh model's tokenizer in its run's folder, where the next start finds it.
+pub fn keep_tokenizer(files: &ModelFiles, folder: &RunFolder) -> Result<()> {
+    if !files.is_fresh() {
+        return Ok(());
+    }
+    for (name, path) in files.tokenizer_files() {
+        let (text, copy) = (fs::read(path)?, folder.path().join(name));
+        write_atomically(&copy, |file| file.write_all(&text))
+            .with_context(|| format!("cannot write {}", copy.display()))?;
+    }
+    folder.publish()
+}
+
+/// The shape's own ids would be other tokens here, and the row of `pad_token_id` is never learnt.
+fn name_special_tokens(config: &mut Value, tokenizer: &Tokenizer) {
+    let [pad, eos, bos] =
+        ["pad_token", "eos_token", "bos_token"].map(|it| tokenizer.special_id(it));
+    let pad = pad.filter(|_| pad != eos && pad != bos);
+    for (key, id) in [("pad", pad), ("eos", eos), ("bos", bos)] {
+        let key = format!("{key}_token_id");
+        config[&key] = id.into();
+        shapes::decoder(config)[&key] = id.into();
+    }
+}
+
+fn write(folder: &Path, name: &str, json: &Value) -> Result<()> {
+    fs::write(folder.join(name), format!("{json:#}\n"))
+        .with_context(|| format!("cannot write {name} in {}", folder.display()))
+}
