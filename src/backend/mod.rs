@@ -3,6 +3,7 @@
 pub mod harness;
 mod native;
 mod primitives;
+mod ranks;
 mod reference;
 
 use std::{collections::HashMap, time::Duration};

@@ -5,15 +5,22 @@ use std::{collections::HashMap, time::Instant};
 use anyhow::{Context, Result, bail};
 use candle_core::{DType, Device, Tensor};
 
-use super::{Backend, Feeds, NonFinite, Probe, Program, check_input, is_finite, primitives};
+use super::{
+    Backend, Feeds, Probe, Program, check_input, is_finite,
+    native::Buffer,
+    primitives,
+    ranks::{Watch, check_mesh},
+};
 use crate::{
-    graph::{Graph, Op, Primitive, Value},
-    passes::{decompose, last_uses},
+    comm::World,
+    graph::{Graph, Op, Primitive, Shape, Value},
+    passes::{decompose, last_mentions},
 };
 
 /// Slow and simple: the oracle for the tuned kernels.
 pub struct Reference {
     device: Device,
+    world: World,
     state: HashMap<String, Tensor>,
     programs: Vec<Graph>,
 }
@@ -22,9 +29,28 @@ impl Reference {
     pub fn new(device: Device) -> Self {
         Self {
             device,
+            world: World::alone(),
             state: HashMap::new(),
             programs: Vec::new(),
         }
+    }
+
+    /// As one rank of a job. Its collectives go through the CPU, whatever its device.
+    pub fn in_world(self, world: World) -> Self {
+        Self { world, ..self }
+    }
+
+    fn evaluate(&self, primitive: &Primitive, inputs: &[Tensor], shape: &Shape) -> Result<Tensor> {
+        Ok(match *primitive {
+            Primitive::Rank => Tensor::new(self.world.rank() as u32, &self.device)?,
+            Primitive::Collective(collective) => {
+                let (input, mut output) = (Buffer::new(&inputs[0])?, vec![0; shape.bytes()]);
+                self.world
+                    .collective(collective, shape.dtype, input.bytes(), &mut output)?;
+                Tensor::from_raw_buffer(&output, shape.dtype, &shape.dims, &self.device)?
+            }
+            _ => primitives::evaluate(primitive, inputs, &self.device)?,
+        })
     }
 }
 
@@ -50,7 +76,7 @@ impl Backend for Reference {
 
     fn workspace_bytes(&self, graph: &Graph) -> Result<usize> {
         let graph = decompose(graph.clone(), |_, _| false)?;
-        let (last_uses, mut freed_after) = (last_uses(&graph), vec![0; graph.nodes.len()]);
+        let (last_uses, mut freed_after) = (last_mentions(&graph), vec![0; graph.nodes.len()]);
         let (mut alive, mut peak) = (0, 0);
         for (index, node) in graph.nodes.iter().enumerate() {
             let bytes = graph.shape(node.outputs[0]).bytes();
@@ -71,6 +97,7 @@ impl Backend for Reference {
     }
 
     fn compile(&mut self, graph: Graph) -> Result<Program> {
+        check_mesh(&graph, &self.world)?;
         self.programs.push(decompose(graph, |_, _| false)?);
         Ok(Program(self.programs.len() - 1))
     }
@@ -93,7 +120,7 @@ impl Backend for Reference {
             );
         }
 
-        let last_uses = last_uses(graph);
+        let (last_uses, mut watch) = (last_mentions(graph), Watch::default());
         for (index, node) in graph.nodes.iter().enumerate() {
             let Op::Primitive(primitive) = &node.op else {
                 bail!("{node} was not decomposed")
@@ -104,12 +131,12 @@ impl Backend for Reference {
                 .iter()
                 .map(|input| values[input].clone())
                 .collect();
-            let output = primitives::evaluate(primitive, &inputs, &self.device)
+            let output = (self.evaluate(primitive, &inputs, graph.shape(node.outputs[0])))
                 .with_context(|| format!("{node} failed"))?;
             match &mut probe {
                 Probe::Timing(record) => record(graph, node, started.elapsed()),
                 Probe::NonFinite if mixes_values(primitive) && !is_finite(&output)? => {
-                    bail!(NonFinite(node.to_string()))
+                    watch.found(graph, node)?
                 }
                 _ => {}
             }
@@ -122,6 +149,8 @@ impl Backend for Reference {
                 values.remove(input);
             }
         }
+
+        watch.end()?;
 
         let updates: HashMap<Value, Value> = graph.updates.iter().copied().collect();
         for input in &graph.state {

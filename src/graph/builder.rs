@@ -4,8 +4,8 @@ use anyhow::Result;
 use candle_core::DType;
 
 use super::{
-    Binary, Coarse, Collective, CollectiveKind, Compare, Dot, Graph, Group, Input, Node, Op,
-    Origin, Primitive, Reduce, Shape, Unary, Value,
+    Binary, Coarse, Collective, CollectiveKind, Compare, Dot, Graph, Group, Input, Local, Node, Op,
+    Origin, Primitive, Reduce, Shape, Spread, Unary, Value,
 };
 
 /// Appends nodes to a graph.
@@ -132,6 +132,20 @@ impl Builder {
     /// Appends a coarse op and gives its first output.
     pub fn apply(&mut self, op: impl Coarse, inputs: &[Value]) -> Value {
         self.apply_all(op, inputs)[0]
+    }
+
+    /// Appends an op on a rank's own values, whose outputs all lie across the ranks in one way.
+    pub fn locally(&mut self, op: impl Into<Op>, inputs: &[Local], spread: Spread) -> Vec<Local> {
+        let outputs = self.emit(op.into(), &Local::values(inputs));
+        outputs.into_iter().map(|value| spread.of(value)).collect()
+    }
+
+    /// Appends an op that treats each run of this many columns of its first input alone, if that
+    /// input's pieces are whole runs and the other inputs are whole.
+    pub fn by_runs(&mut self, op: impl Coarse, inputs: &[Local], run: usize) -> Option<Vec<Local>> {
+        let (split, _) = inputs[0].spread.pieces(1)?;
+        let fits = split.piece().is_multiple_of(run) && Local::are_whole(&inputs[1..]);
+        fits.then(|| self.locally(op, inputs, inputs[0].spread))
     }
 
     pub fn primitive(&mut self, op: Primitive, inputs: &[Value]) -> Value {

@@ -11,6 +11,7 @@ mod print;
 pub mod random;
 mod shape;
 mod sharding;
+mod spread;
 mod verify;
 
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub use op::{Backward, BackwardInputs, Coarse, Gradient, Op, Wanted};
 pub use primitive::{Binary, Compare, Dot, Primitive, Reduce, Unary};
 pub use shape::Shape;
 pub use sharding::{Run, Sharding, Split};
+pub use spread::{Local, Spread};
 
 /// A symbolic tensor: an input of a graph, or an output of one of its nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +44,13 @@ pub struct Node {
     pub origin: Origin,
 }
 
+impl Node {
+    /// Whether it may go on beside later nodes. See [`crate::passes::awaited_at`].
+    pub fn is_transfer(&self) -> bool {
+        matches!(&self.op, Op::Primitive(primitive) if primitive.is_transfer())
+    }
+}
+
 /// Where in the model a node comes from. Passes hand it on to the nodes they derive.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
@@ -50,6 +59,14 @@ pub struct Origin {
     /// The layer, which is the unit of repetition and of recomputation.
     pub block: Option<usize>,
     pub phase: Phase,
+}
+
+impl Origin {
+    /// What neighbours share if they are in one stage: a block's forward pass, its backward pass,
+    /// or what lies between blocks.
+    pub fn stage(&self) -> Option<(usize, bool)> {
+        Some((self.block?, self.phase == Phase::Forward))
+    }
 }
 
 /// The part of a training step that a node belongs to.

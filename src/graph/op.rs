@@ -2,7 +2,7 @@ use std::{any::Any, fmt, sync::Arc};
 
 use anyhow::{Result, ensure};
 
-use super::{Builder, Primitive, Shape, Value};
+use super::{Builder, Local, Primitive, Shape, Value};
 
 /// What a node computes.
 #[derive(Clone, Debug)]
@@ -28,6 +28,18 @@ pub trait Coarse: Any + fmt::Debug + Send + Sync {
     /// Otherwise it gives those of all its real-valued inputs, afresh.
     fn accumulates(&self) -> bool {
         false
+    }
+
+    /// Appends what one rank computes of the op, when some input is not whole. Gives nothing, and
+    /// appends nothing, if the op cannot take its inputs as they are.
+    fn shard(&self, _g: &mut Builder, _inputs: &[Local]) -> Option<Vec<Local>> {
+        None
+    }
+}
+
+impl<T: Coarse> From<T> for Op {
+    fn from(op: T) -> Self {
+        Self::Coarse(Arc::new(op))
     }
 }
 

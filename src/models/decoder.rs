@@ -5,10 +5,10 @@ use candle_core::{DType, Device, Tensor};
 
 use super::{DecoderConfig, Vision};
 use crate::{
-    graph::{Builder, Shape, Value},
+    graph::{Builder, Mesh, Shape, Sharding, Value},
     nn::{
-        Block, Cache, Embedding, Linear, Method, Mlp, Norm, Parameter, Parameters, Part, Pass,
-        Role, SelfAttention, feed, layout::HEAD,
+        Axis, Block, Cache, Embedding, Linear, Method, Mlp, Norm, Parameter, Parameters, Part,
+        Pass, Role, SelfAttention, feed, layout::HEAD,
     },
     ops::{Attention, HeadLoss, RmsNorm, soft_cap},
 };
@@ -46,11 +46,12 @@ impl Decoder {
         };
         let (vocabulary, width) = (config.vocab_size, config.hidden_size);
         let layout = config.layout();
-        let table = p.declare(
+        let table = p.divisible(
             layout.embedding(),
             "weight",
             &[vocabulary, width],
             Role::Embedding,
+            Some((0, Axis::Features)),
         );
         let blocks = (0..config.layers.len())
             .map(|index| block(p, &config, index))
@@ -64,7 +65,7 @@ impl Decoder {
         let head = if config.tied && !matches!(method, Method::Lora(lora) if lora.unties_head()) {
             Linear::with_weight(p, HEAD, table.clone())
         } else {
-            Linear::new(p, HEAD, [width, vocabulary], false)
+            Linear::by_outputs(p, HEAD, [width, vocabulary], false, Axis::Features)
         };
         let vision = (config.vision.as_ref())
             .map(|vision| Vision::new(p, vision, width, config.layers.len()));
@@ -145,17 +146,28 @@ impl Decoder {
         self.config.ropes.iter().enumerate().map(table).collect()
     }
 
-    /// The names and shapes of the state that a cache consists of.
-    pub fn cache_state(&self, cache: Cache, dtype: DType) -> impl Iterator<Item = (String, Shape)> {
-        let shape = Shape::new(
-            dtype,
-            [cache.rows, self.config.kv_heads * self.config.head_dim],
-        );
+    /// The state that a cache consists of, by name. Only the tensor axis shares it out.
+    pub fn cache_state(
+        &self,
+        cache: Cache,
+        dtype: DType,
+        mesh: Mesh,
+    ) -> impl Iterator<Item = (String, Sharding)> {
+        let (heads, tensor) = (self.config.kv_heads, mesh.tensor);
+        let width = heads * self.config.head_dim;
+        let sharding = Sharding {
+            whole: Shape::new(dtype, [cache.rows, width]),
+            split: Axis::SharedHeads(heads).split(1, width, tensor),
+            mesh: Mesh {
+                tensor,
+                ..Mesh::ALONE
+            },
+        };
         let names = self
             .blocks
             .iter()
             .flat_map(|block| Cache::names(&block.attention.path));
-        names.map(move |name| (name, shape.clone()))
+        names.map(move |name| (name, sharding.clone()))
     }
 }
 
@@ -164,9 +176,6 @@ fn block(p: &mut Parameters, config: &DecoderConfig, index: usize) -> Block {
     let norm = |p: &mut Parameters, name, width| {
         Norm::new(p, &format!("{path}.{name}"), width, norm_op(config))
     };
-    let linear = |p: &mut Parameters, name, sizes, bias| {
-        Linear::new(p, &format!("{path}.{name}"), sizes, bias)
-    };
     let DecoderConfig {
         hidden_size: width,
         intermediate_size: inner,
@@ -174,13 +183,23 @@ fn block(p: &mut Parameters, config: &DecoderConfig, index: usize) -> Block {
         ..
     } = *config;
     let (q_width, kv_width) = (config.heads * head_dim, config.kv_heads * head_dim);
+    let (heads, kv_heads) = (
+        Axis::Heads(config.heads),
+        Axis::SharedHeads(config.kv_heads),
+    );
+    let inward = |p: &mut Parameters, name, outputs, bias, axis| {
+        Linear::by_outputs(p, &format!("{path}.{name}"), [width, outputs], bias, axis)
+    };
+    let outward = |p: &mut Parameters, name, inputs, bias, axis| {
+        Linear::by_inputs(p, &format!("{path}.{name}"), [inputs, width], bias, axis)
+    };
 
     let attention = SelfAttention {
         path: format!("{path}.self_attn"),
-        q: linear(p, "self_attn.q_proj", [width, q_width], config.qkv_bias),
-        k: linear(p, "self_attn.k_proj", [width, kv_width], config.qkv_bias),
-        v: linear(p, "self_attn.v_proj", [width, kv_width], config.qkv_bias),
-        out: linear(p, "self_attn.o_proj", [q_width, width], config.output_bias),
+        q: inward(p, "self_attn.q_proj", q_width, config.qkv_bias, heads),
+        k: inward(p, "self_attn.k_proj", kv_width, config.qkv_bias, kv_heads),
+        v: inward(p, "self_attn.v_proj", kv_width, config.qkv_bias, kv_heads),
+        out: outward(p, "self_attn.o_proj", q_width, config.output_bias, heads),
         q_norm: config
             .qk_norm
             .then(|| norm(p, "self_attn.q_norm", head_dim)),
@@ -196,9 +215,15 @@ fn block(p: &mut Parameters, config: &DecoderConfig, index: usize) -> Block {
     };
     let mlp = Mlp {
         path: format!("{path}.mlp"),
-        gate: Some(linear(p, "mlp.gate_proj", [width, inner], config.mlp_bias)),
-        up: linear(p, "mlp.up_proj", [width, inner], config.mlp_bias),
-        down: linear(p, "mlp.down_proj", [inner, width], config.mlp_bias),
+        gate: Some(inward(
+            p,
+            "mlp.gate_proj",
+            inner,
+            config.mlp_bias,
+            Axis::Features,
+        )),
+        up: inward(p, "mlp.up_proj", inner, config.mlp_bias, Axis::Features),
+        down: outward(p, "mlp.down_proj", inner, config.mlp_bias, Axis::Features),
         activation: config.activation,
     };
     let before_attention = norm(p, "input_layernorm", width);

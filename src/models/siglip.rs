@@ -7,8 +7,8 @@ use super::config::TowerConfig;
 use crate::{
     graph::{Builder, Shape, Value},
     nn::{
-        Block, Embedding, Linear, Mlp, Norm, Parameters, Pass, Role, Rows, SelfAttention, feed,
-        layout::TOWER,
+        Axis, Block, Embedding, Linear, Mlp, Norm, Parameters, Pass, Role, Rows, SelfAttention,
+        feed, layout::TOWER,
     },
     ops::Attention,
 };
@@ -108,14 +108,13 @@ impl Tower {
 fn block(p: &mut Parameters, config: &TowerConfig, layer: usize, index: usize) -> Block {
     let path = format!("{TOWER}.encoder.layers.{layer}");
     let (width, head_dim) = (config.hidden_size, config.hidden_size / config.heads);
-    let [q, k, v, out] = ["q", "k", "v", "out"].map(|name| {
-        Linear::new(
-            p,
-            &format!("{path}.self_attn.{name}_proj"),
-            [width; 2],
-            true,
-        )
-    });
+    let (name, heads) = (
+        |name| format!("{path}.self_attn.{name}_proj"),
+        Axis::Heads(config.heads),
+    );
+    let [q, k, v] =
+        ["q", "k", "v"].map(|own| Linear::by_outputs(p, &name(own), [width; 2], true, heads));
+    let out = Linear::by_inputs(p, &name("out"), [width; 2], true, heads);
     let [before_attention, before_mlp] = [1, 2].map(|number| {
         Norm::layer(
             p,
@@ -156,8 +155,20 @@ fn mlp(p: &mut Parameters, config: &TowerConfig, parent: &str) -> Mlp {
     Mlp {
         path: format!("{parent}.mlp"),
         gate: None,
-        up: Linear::new(p, &format!("{parent}.mlp.fc1"), [width, inner], true),
-        down: Linear::new(p, &format!("{parent}.mlp.fc2"), [inner, width], true),
+        up: Linear::by_outputs(
+            p,
+            &format!("{parent}.mlp.fc1"),
+            [width, inner],
+            true,
+            Axis::Features,
+        ),
+        down: Linear::by_inputs(
+            p,
+            &format!("{parent}.mlp.fc2"),
+            [inner, width],
+            true,
+            Axis::Features,
+        ),
         activation: config.activation,
     }
 }

@@ -1,11 +1,15 @@
 use candle_core::DType;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Method, Parameter, Parameters, Pass, Role};
+use super::{Axis, Method, Parameter, Parameters, Pass, Role};
 use crate::{
     graph::{Builder, Dot, Shape, Value},
     ops::{Dropout, Lookup},
 };
+
+// The axes of a weight.
+const OUTPUTS: usize = 0;
+const INPUTS: usize = 1;
 
 /// `x W^T + b`, plus a LoRA adapter's product if the method gives it one.
 #[derive(Debug)]
@@ -25,14 +29,43 @@ struct Adapter {
 }
 
 impl Linear {
-    pub fn new(
+    /// A layer that every rank of the tensor axis has whole.
+    pub fn new(parameters: &mut Parameters, path: &str, sizes: [usize; 2], bias: bool) -> Self {
+        Self::divisible(parameters, path, sizes, bias, None)
+    }
+
+    /// A layer whose outputs, which are of this kind, tensor parallelism shares out.
+    pub fn by_outputs(
+        p: &mut Parameters,
+        path: &str,
+        sizes: [usize; 2],
+        bias: bool,
+        axis: Axis,
+    ) -> Self {
+        Self::divisible(p, path, sizes, bias, Some((OUTPUTS, axis)))
+    }
+
+    /// A layer whose inputs are shared out, because they come from one of those.
+    pub fn by_inputs(
+        p: &mut Parameters,
+        path: &str,
+        sizes: [usize; 2],
+        bias: bool,
+        axis: Axis,
+    ) -> Self {
+        Self::divisible(p, path, sizes, bias, Some((INPUTS, axis)))
+    }
+
+    fn divisible(
         parameters: &mut Parameters,
         path: &str,
         [inputs, outputs]: [usize; 2],
         bias: bool,
+        cut: Option<(usize, Axis)>,
     ) -> Self {
-        let weight = parameters.declare(path, "weight", &[outputs, inputs], Role::Linear);
-        let bias = bias.then(|| parameters.declare(path, "bias", &[outputs], Role::Bias));
+        let weight = parameters.divisible(path, "weight", &[outputs, inputs], Role::Linear, cut);
+        let cut = cut.filter(|&(at, _)| at == OUTPUTS);
+        let bias = bias.then(|| parameters.divisible(path, "bias", &[outputs], Role::Bias, cut));
         Self {
             bias,
             ..Self::with_weight(parameters, path, weight)
@@ -52,19 +85,23 @@ impl Linear {
     /// A layer on a weight that is already declared, as a tied head is.
     pub fn with_weight(parameters: &mut Parameters, path: &str, weight: Parameter) -> Self {
         let (outputs, inputs) = (weight.shape.dims[0], weight.shape.dims[1]);
+        // Each factor is cut as the weight is along the axis that they share.
+        let cut = |shared| weight.divisible.filter(|&(at, _)| at == shared);
         let adapter = match parameters.method {
             Method::Lora(lora) => lora.adapts(path).map(|adaptation| Adapter {
-                a: parameters.declare(
+                a: parameters.divisible(
                     path,
                     "lora_A.weight",
                     &[adaptation.rank, inputs],
                     Role::LoraA,
+                    cut(INPUTS),
                 ),
-                b: parameters.declare(
+                b: parameters.divisible(
                     path,
                     "lora_B.weight",
                     &[outputs, adaptation.rank],
                     Role::LoraB,
+                    cut(OUTPUTS),
                 ),
                 scale: adaptation.scale.into(),
                 dropout: (lora.dropout > 0.0).then(|| Dropout {
@@ -90,15 +127,17 @@ impl Linear {
     pub fn forward_as(&self, g: &mut Builder, pass: &Pass, x: Value, dtype: DType) -> Value {
         g.module(&self.path, |g| {
             let terms = self.terms(g, pass, x);
-            let mut sum = self
-                .bias
-                .as_ref()
-                .map(|bias| repeat(g, bias, g.dims(x)[0], dtype));
+            let mut sum = None;
             for (input, weight) in terms {
                 let term = g.dot(product(pass, dtype), input, weight);
                 sum = Some(sum.map_or(term, |sum| g.add(sum, term)));
             }
-            sum.expect("there is a term for the weight")
+            let sum = sum.expect("there is a term for the weight");
+            // The bias comes last, so that ranks add up their terms only once.
+            self.bias.as_ref().map_or(sum, |bias| {
+                let bias = repeat(g, bias, g.dims(x)[0], dtype);
+                g.add(bias, sum)
+            })
         })
     }
 

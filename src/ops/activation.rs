@@ -3,7 +3,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use anyhow::Result;
 
 use super::expect_inputs;
-use crate::graph::{Builder, Coarse, Gradient, Shape, Unary, Value};
+use crate::graph::{Builder, Coarse, Gradient, Local, Shape, Unary, Value};
 
 /// `(x)`: an MLP's non-linear function, of each element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,5 +45,9 @@ impl Coarse for Activation {
 
     fn gradient(&self) -> Gradient {
         Gradient::FromInputs
+    }
+
+    fn shard(&self, g: &mut Builder, inputs: &[Local]) -> Option<Vec<Local>> {
+        g.by_runs(*self, inputs, 1)
     }
 }

@@ -1,8 +1,8 @@
 use anyhow::{Result, ensure};
 use candle_core::DType;
 
-use super::{expect_inputs, log_sum_exp, soft_cap, unpack};
-use crate::graph::{Builder, Coarse, Dot, Gradient, Primitive, Shape, Unary, Value};
+use super::{Lookup, expect_inputs, log_sum_exp, soft_cap, unpack};
+use crate::graph::{Builder, Coarse, Dot, Gradient, Local, Primitive, Shape, Spread, Unary, Value};
 
 /// `(q, k, v, spans)`: grouped-query attention. Gives the result, and the log of each softmax's
 /// denominator (tokens by heads) for the backward op.
@@ -35,6 +35,39 @@ impl Attention {
         }
         let unseen = g.constant(seen, 0.0);
         g.equal(seen, unseen)
+    }
+
+    /// Keys or values with a head for each of a rank's query heads, which straddle groups of this
+    /// size. The queries start at the column `first`, and `x` at `kv_first`.
+    fn by_query(
+        &self,
+        g: &mut Builder,
+        x: Value,
+        [heads, group]: [usize; 2],
+        first: Value,
+        kv_first: Option<Value>,
+    ) -> Value {
+        let (rows, held) = (g.dims(x)[0], g.dims(x)[1] / self.head_dim);
+        let [width, group, stride] =
+            [self.head_dim, group, held].map(|n| g.constant(first, n as f64));
+        let (own, skipped) = (
+            g.primitive(Primitive::Iota(heads), &[]),
+            g.div(first, width),
+        );
+        let query_heads = g.add(own, skipped);
+        let mut kv_heads = g.div(query_heads, group);
+        if let Some(kv_first) = kv_first {
+            let skipped = g.div(kv_first, width);
+            kv_heads = g.sub(kv_heads, skipped);
+        }
+        let row = g.primitive(Primitive::Iota(rows), &[]);
+        let row = g.reshape(row, &[rows, 1]);
+        let starts = g.mul(row, stride);
+        let picks = g.add(starts, kv_heads);
+        let picks = g.reshape(picks, &[rows * heads]);
+        let table = g.reshape(x, &[rows * held, self.head_dim]);
+        let picked = g.apply(Lookup::plain(g.dtype(x)), &[table, picks]);
+        g.reshape(picked, &[rows, heads * self.head_dim])
     }
 }
 
@@ -92,5 +125,28 @@ impl Coarse for Attention {
 
     fn gradient(&self) -> Gradient {
         Gradient::FromOutputs
+    }
+
+    fn shard(&self, g: &mut Builder, inputs: &[Local]) -> Option<Vec<Local>> {
+        let [q, mut k, mut v, spans] = unpack(inputs);
+        let (split, first) = q.spread.pieces(1)?;
+        let (kv_width, kv_first) = match k.spread {
+            _ if k.spread != v.spread => return None,
+            Spread::Whole => (g.dims(k.value)[1], None),
+            spread => spread
+                .pieces(1)
+                .map(|(split, first)| (split.length, Some(first)))?,
+        };
+        // Either a rank's query heads share one head of keys, or they are whole groups.
+        let (group, held) = (split.length / kv_width, g.dims(k.value)[1]);
+        if held != self.head_dim && held * group != split.piece() {
+            let heads = [split.piece() / self.head_dim, group];
+            [k, v] = [k, v].map(|x| {
+                q.spread
+                    .of(self.by_query(g, x.value, heads, first, kv_first))
+            });
+        }
+        let mixed = g.apply(*self, &Local::values(&[q, k, v, spans]));
+        Some(vec![q.spread.of(mixed)])
     }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::DType;
 
 use super::{expect_inputs, unpack};
-use crate::graph::{Builder, Coarse, Gradient, Primitive, Shape, Value};
+use crate::graph::{Builder, Coarse, Gradient, Local, Primitive, Shape, Spread, Value};
 
 /// `(x, keys, first?)`: zeroes elements at random and scales up the rest. The mask is a function of each
 /// row's key, so it is never stored.
@@ -45,5 +45,10 @@ impl Coarse for Dropout {
 
     fn gradient(&self) -> Gradient {
         Gradient::Adjoint(Arc::new(*self))
+    }
+
+    fn shard(&self, g: &mut Builder, inputs: &[Local]) -> Option<Vec<Local>> {
+        let (_, first) = inputs[0].spread.pieces(1)?;
+        g.by_runs(*self, &[inputs[0], inputs[1], Spread::Whole.of(first)], 1)
     }
 }

@@ -1,7 +1,7 @@
 use anyhow::Result;
 
 use super::{Activation, expect_inputs, unpack};
-use crate::graph::{Builder, Coarse, Gradient, Shape, Value};
+use crate::graph::{Builder, Coarse, Gradient, Local, Shape, Value};
 
 /// `(gate, up)`: `activation(gate) * up`.
 #[derive(Clone, Copy, Debug)]
@@ -25,5 +25,10 @@ impl Coarse for Gated {
 
     fn gradient(&self) -> Gradient {
         Gradient::FromInputs
+    }
+
+    fn shard(&self, g: &mut Builder, inputs: &[Local]) -> Option<Vec<Local>> {
+        let spread = inputs[0].spread.moved(1, 1)?;
+        (inputs[1].spread == spread).then(|| g.locally(*self, inputs, spread))
     }
 }

@@ -2,7 +2,9 @@ use anyhow::{Result, ensure};
 use candle_core::DType;
 
 use super::{HeadPiece, expect_inputs, log_sum_exp, soft_cap, unpack};
-use crate::graph::{Builder, Coarse, Dot, Gradient, Primitive, Reduce, Shape, Value};
+use crate::graph::{
+    Builder, Coarse, CollectiveKind, Dot, Gradient, Local, Primitive, Reduce, Shape, Spread, Value,
+};
 
 /// `(hidden, weight, targets)`: the output head and cross-entropy as one op, so that a kernel
 /// need never hold the logits. Gives the summed loss and the number of targets ranked first.
@@ -109,5 +111,20 @@ impl Coarse for HeadLoss {
 
     fn accumulates(&self) -> bool {
         true
+    }
+
+    fn shard(&self, g: &mut Builder, inputs: &[Local]) -> Option<Vec<Local>> {
+        let [hidden, weight, targets] = unpack(inputs);
+        let (split, first) = weight.spread.pieces(0)?;
+        Local::are_whole(&[hidden, targets]).then(|| {
+            let piece = HeadPiece {
+                whole: *self,
+                vocabulary: split.length,
+            };
+            let own = g.apply(piece, &[hidden.value, weight.value, targets.value, first]);
+            let all = g.collective(CollectiveKind::AllGather, g.graph.mesh.tensor_group(), own);
+            let totals = HeadPiece::combine(g, all, targets.value).into_iter();
+            totals.map(|total| Spread::Whole.of(total)).collect()
+        })
     }
 }

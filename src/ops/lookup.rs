@@ -2,7 +2,7 @@ use anyhow::Result;
 use candle_core::DType;
 
 use super::{expect_inputs, unpack};
-use crate::graph::{Builder, Coarse, Gradient, Primitive, Shape, Value};
+use crate::graph::{Builder, Coarse, Gradient, Local, Primitive, Shape, Spread, Value};
 
 /// `(table, ids)`: the table's rows at those ids, scaled. An embedding.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,34 @@ impl Lookup {
             frozen_row: None,
             dtype,
         }
+    }
+
+    /// The lookup in a piece of the table that starts at row `first`, with zeros for other ids.
+    fn in_piece(self, g: &mut Builder, piece: Value, ids: Value, first: Value) -> Value {
+        let (count, [length, width]) = (g.dims(ids)[0], unpack(&g.dims(piece)));
+        let end = g.shift(first, length as f64);
+        let (below, before_end) = (g.less(ids, first), g.less(ids, end));
+        let own = g.masked_fill(before_end, below, 0.0);
+        let ids_or_first = g.select(own, ids, first);
+        let own_ids = g.sub(ids_or_first, first);
+        let unfrozen = Self {
+            frozen_row: None,
+            ..self
+        };
+        let found = g.apply(unfrozen, &[piece, own_ids]);
+
+        // A second lookup picks for each id its row, a copy that takes no gradient, or zeros.
+        let (mut choices, mut picks) = (vec![found], g.primitive(Primitive::Iota(count), &[]));
+        if let Some(frozen_row) = self.frozen_row {
+            let frozen_row = g.constant(ids, frozen_row.into());
+            let (frozen, copies) = (g.equal(ids, frozen_row), g.shift(picks, count as f64));
+            picks = g.select(frozen, copies, picks);
+            choices.push(g.detach(found));
+        }
+        let zeros_at = g.constant(ids, (choices.len() * count) as f64);
+        choices.push(g.fill(Shape::new(self.dtype, [1, width]), 0.0));
+        let (choices, picks) = (g.concat(&choices, 0), g.select(own, picks, zeros_at));
+        g.apply(Self::plain(self.dtype), &[choices, picks])
     }
 }
 
@@ -55,5 +83,18 @@ impl Coarse for Lookup {
 
     fn accumulates(&self) -> bool {
         true
+    }
+
+    fn shard(&self, g: &mut Builder, inputs: &[Local]) -> Option<Vec<Local>> {
+        let [table, ids] = unpack(inputs);
+        let Some((_, first)) = table.spread.pieces(0) else {
+            return g.by_runs(*self, inputs, 1);
+        };
+        Some(vec![Spread::Terms.of(self.in_piece(
+            g,
+            table.value,
+            ids.value,
+            first,
+        ))])
     }
 }

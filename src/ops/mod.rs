@@ -1,4 +1,4 @@
-//! The coarse ops. Each file holds one op's shapes, definition and gradient.
+//! The coarse ops. Each file holds one op's shapes, definition, gradient and sharding rule.
 //!
 //! Activations are matrices with a row for each token. Whatever their type, an op computes in f32
 //! and rounds once, at the end.
@@ -64,6 +64,6 @@ fn expect_inputs<'a, const N: usize>(inputs: &[&'a Shape]) -> Result<[&'a Shape;
 }
 
 /// The inputs of an op whose shapes have been checked.
-fn unpack<const N: usize>(inputs: &[Value]) -> [Value; N] {
+fn unpack<T: Copy, const N: usize>(inputs: &[T]) -> [T; N] {
     std::array::from_fn(|index| inputs[index])
 }

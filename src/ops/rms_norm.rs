@@ -2,7 +2,7 @@ use anyhow::{Result, ensure};
 use candle_core::DType;
 
 use super::{expect_inputs, unpack};
-use crate::graph::{Builder, Coarse, Gradient, Reduce, Shape, Unary, Value};
+use crate::graph::{Builder, Coarse, Gradient, Local, Reduce, Shape, Unary, Value};
 
 /// `(x, weight)`: root-mean-square normalisation of each run of columns as long as the weight,
 /// so that one op serves whole rows and single heads.
@@ -45,5 +45,9 @@ impl Coarse for RmsNorm {
 
     fn accumulates(&self) -> bool {
         true
+    }
+
+    fn shard(&self, g: &mut Builder, inputs: &[Local]) -> Option<Vec<Local>> {
+        g.by_runs(*self, inputs, g.dims(inputs[1].value)[0])
     }
 }

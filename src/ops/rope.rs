@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use candle_core::DType;
 
 use super::{expect_inputs, unpack};
-use crate::graph::{Builder, Coarse, Gradient, Primitive, Shape, Value};
+use crate::graph::{Builder, Coarse, Gradient, Local, Primitive, Shape, Value};
 
 /// `(x, table, positions)`: rotary position embedding, which turns element `i` of each head with
 /// element `i + head_dim / 2`.
@@ -52,5 +52,9 @@ impl Coarse for Rope {
     fn gradient(&self) -> Gradient {
         let inverse = !self.inverse;
         Gradient::Adjoint(Arc::new(Self { inverse }))
+    }
+
+    fn shard(&self, g: &mut Builder, inputs: &[Local]) -> Option<Vec<Local>> {
+        g.by_runs(*self, inputs, g.dims(inputs[1].value)[1])
     }
 }

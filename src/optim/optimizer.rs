@@ -1,11 +1,13 @@
 //! AdamW with clipping by the global norm, as one program.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 
 use crate::{
     backend::Feeds,
-    graph::{Builder, Graph, Shape, Value},
+    graph::{Builder, Graph, Mesh, Shape, Unary, Value},
     nn::Parameter,
     ops::{AdamW, GlobalNorm},
 };
@@ -25,7 +27,7 @@ pub fn gradient_name(parameter: &Parameter) -> String {
 }
 
 impl Optimizer {
-    /// The names of a parameter's gradient and moments. Each has its shape and starts at zero.
+    /// The names of a parameter's gradient and moments. Each is sharded as it is, and starts at zero.
     pub fn state_names(parameter: &Parameter) -> [String; 3] {
         let name = &parameter.name;
         [
@@ -37,22 +39,29 @@ impl Optimizer {
 
     /// The program that applies the summed gradients and zeroes them. It gives their norm before
     /// clipping. If that is not finite, it changes no weight and no moment.
-    pub fn graph<'a>(&self, trainable: impl Iterator<Item = &'a Parameter>) -> Result<Graph> {
+    pub fn graph<'a>(
+        &self,
+        trainable: impl Iterator<Item = &'a Parameter>,
+        mesh: Mesh,
+    ) -> Result<Graph> {
         let mut g = Builder::default();
+        g.graph.mesh = mesh;
         let state = |parameter: &'a Parameter| {
+            let shape = parameter.sharding(mesh).local();
             let [gradient, mean, variance] =
-                Self::state_names(parameter).map(|name| g.state(&name, parameter.shape.clone()));
+                Self::state_names(parameter).map(|name| g.state(&name, shape.clone()));
             (
                 parameter,
-                [parameter.value(&mut g), gradient, mean, variance],
+                [g.state(&parameter.name, shape), gradient, mean, variance],
             )
         };
         let states: Vec<_> = trainable.map(state).collect();
-        let gradients: Vec<Value> = states
-            .iter()
-            .map(|&(_, [_, gradient, ..])| gradient)
-            .collect();
-        let norm = g.module("optimizer", |g| g.apply(GlobalNorm, &gradients));
+        let mut by_copies: BTreeMap<usize, Vec<Value>> = BTreeMap::new();
+        for &(parameter, [_, gradient, ..]) in &states {
+            let copies = parameter.sharding(mesh).copies().size;
+            by_copies.entry(copies).or_default().push(gradient);
+        }
+        let norm = g.module("optimizer", |g| norm(g, &by_copies));
         let clip = g.module("optimizer", |g| self.clip(g, norm));
         let schedule = g.feed(SCHEDULE, Shape::new(DType::F32, [3]));
         for (parameter, state) in states {
@@ -98,4 +107,21 @@ impl Optimizer {
             Tensor::new(&schedule, &Device::Cpu)?,
         )]))
     }
+}
+
+/// The norm of the whole gradient, from a rank's shards by how many ranks of its model hold each.
+fn norm(g: &mut Builder, by_copies: &BTreeMap<usize, Vec<Value>>) -> Value {
+    let group = g.graph.mesh.model_group();
+    if let Some(gradients) = by_copies.get(&1).filter(|_| group.size == 1) {
+        return g.apply(GlobalNorm, gradients);
+    }
+    let mut own = g.fill(Shape::scalar(), 0.0);
+    for (&copies, gradients) in by_copies {
+        let norm = g.apply(GlobalNorm, gradients);
+        let square = g.mul(norm, norm);
+        let share = g.scale(square, 1.0 / copies as f64);
+        own = g.add(own, share);
+    }
+    let total = g.sum_over(group, own);
+    g.unary(Unary::Sqrt, total)
 }

@@ -4,7 +4,9 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 
 use anyhow::{Result, bail};
 
-use crate::graph::{Binary, Builder, Dot, Node, Primitive, Reduce, Unary, Value};
+use crate::graph::{
+    Binary, Builder, Collective, CollectiveKind, Dot, Node, Primitive, Reduce, Unary, Value,
+};
 
 /// The cotangent of one of the node's inputs, given `dy`, that of its output.
 pub(super) fn pull_back(
@@ -88,6 +90,11 @@ pub(super) fn pull_back(
             g.primitive(Primitive::Scatter, &[dy, inputs[1], zeros])
         }
         Primitive::Scatter => g.primitive(Primitive::Gather, &[dy, inputs[1]]),
+        Primitive::Collective(Collective { kind, group }) => match kind {
+            CollectiveKind::AllReduce(Reduce::Sum) => g.sum_over(group, dy),
+            CollectiveKind::AllGather => g.collective(CollectiveKind::ReduceScatter, group, dy),
+            _ => bail!("it has no derivative"),
+        },
         _ => bail!("it has no derivative"),
     })
 }

@@ -57,14 +57,10 @@ pub fn awaited_at(graph: &Graph) -> Vec<Option<usize>> {
                 });
                 Some(wait.map_or(read, |wait| read.min(index + wait)))
             }
-            _ => is_transfer(node).then_some(read),
+            _ => node.is_transfer().then_some(read),
         }
     };
     graph.nodes.iter().enumerate().map(awaited).collect()
-}
-
-fn is_transfer(node: &Node) -> bool {
-    matches!(&node.op, Op::Primitive(primitive) if primitive.is_transfer())
 }
 
 /// For each value, the index of the last node during which it is needed, or `usize::MAX` for a
@@ -81,7 +77,7 @@ pub fn last_uses(graph: &Graph) -> Vec<usize> {
 }
 
 /// For each value, the index of the last node that names it, or `usize::MAX` for a result.
-fn last_mentions(graph: &Graph) -> Vec<usize> {
+pub fn last_mentions(graph: &Graph) -> Vec<usize> {
     let mut last = vec![0; graph.value_count()];
     for (index, node) in graph.nodes.iter().enumerate() {
         node.inputs

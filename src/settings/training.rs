@@ -169,7 +169,7 @@ keys! {
             use_cpu: bool = false;
             /// Recompute each block in the backward pass. Unset, as much as memory needs.
             gradient_checkpointing: Option<bool> = None;
-            /// What a block keeps for the backward pass: `none` (everything), `minimal`, `save_qkv_proj` or `full` (only its input).
+            /// What a block keeps for the backward pass: `none` (everything), `minimal`, `save_qkv_proj`, `qkv_proj_offloaded` or `full` (only its input).
             remat_policy: Option<RematPolicy> = None;
             /// The most tokens to compute at once. It changes speed and memory, never the batch. Unset, it is chosen to fit.
             micro_batch_tokens: Option<usize> = None, COUNT;
@@ -231,10 +231,11 @@ choice! {
         Minimal = "minimal",
         /// Queries, keys and values.
         SaveQkvProj = "save_qkv_proj",
+        /// The same, in host memory.
+        QkvProjOffloaded = "qkv_proj_offloaded",
         /// Nothing.
         Full = "full",
     }
-    refused "qkv_proj_offloaded" => "is not built";
 }
 
 choice! {

@@ -42,10 +42,14 @@ pub fn devices(settings: &Settings, asked: Option<usize>) -> Result<Devices> {
 }
 
 /// This rank's backend. It may renumber the ranks, so it is made before anything uses their numbers.
-pub fn backend(settings: &Settings, _world: &mut World) -> Result<Box<dyn Backend>> {
+pub fn backend(settings: &Settings, world: &mut World) -> Result<Box<dyn Backend>> {
     Ok(match settings.backend {
-        settings::Backend::Auto | settings::Backend::Cpu => Box::new(Native::new()?),
-        settings::Backend::Reference => Box::new(Reference::new(Device::Cpu)),
+        settings::Backend::Auto | settings::Backend::Cpu => {
+            Box::new(Native::new()?.in_world(world.clone()))
+        }
+        settings::Backend::Reference => {
+            Box::new(Reference::new(Device::Cpu).in_world(world.clone()))
+        }
     })
 }
 
@@ -108,9 +112,9 @@ impl Engine {
             return Ok(true);
         }
         let state = || {
-            self.model
-                .decoder
-                .cache_state(cache, self.model.precision.compute)
+            let (model, dtype) = (&self.model, self.model.precision.compute);
+            let state = model.decoder.cache_state(cache, dtype, model.mesh);
+            state.map(|(name, sharding)| (name, sharding.local()))
         };
         let needed: usize = state().map(|(_, shape)| shape.bytes()).sum();
         ensure!(

@@ -72,12 +72,14 @@ impl Learner {
         };
         for parameter in engine.model.trainable() {
             for name in Optimizer::state_names(parameter) {
-                engine.backend.put(&name, zeros(&parameter.shape)?)?;
+                engine
+                    .backend
+                    .put(&name, zeros(&engine.model.sharding(parameter).local())?)?;
             }
         }
         let update = engine
             .backend
-            .compile(optimizer.graph(engine.model.trainable())?)?;
+            .compile(optimizer.graph(engine.model.trainable(), engine.model.mesh)?)?;
         let (smoothing, seed) = (settings.label_smoothing_factor as f32, settings.seed);
         let mut learner = Self {
             engine,

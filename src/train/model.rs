@@ -99,6 +99,12 @@ impl<'a> Loader<'a> {
         backend: &dyn Backend,
     ) -> Result<Self> {
         let config = DecoderConfig::from_json(&files.config()?)?;
+        let (heads, ranks) = (config.heads, mesh.tensor);
+        ensure!(
+            heads.is_multiple_of(ranks),
+            "tensor_parallelism={ranks} does not divide the model's {heads} query heads \
+             (`num_attention_heads`): use a divisor of {heads}, and fsdp_parallelism for the rest"
+        );
         let mut loader = Self {
             settings,
             files,

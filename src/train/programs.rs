@@ -9,7 +9,10 @@ use crate::{
     nn::{Part, Pass},
     ops::{Lookup, Products},
     optim::gradient_name,
-    passes::{Variable, differentiate, fuse, recompute},
+    passes::{
+        Shardings, Variable, differentiate, fuse, gather_weights, offload, recompute,
+        reduce_gradients, shard,
+    },
     settings::RematPolicy,
 };
 
@@ -37,6 +40,7 @@ pub enum Task {
     Predict { picks: usize },
 }
 
+/// The program that every rank of the model's mesh runs.
 pub fn graph(model: &Model, task: Task, pass: &Pass) -> Result<Graph> {
     let (mut g, decoder) = (Builder::default(), &model.decoder);
     let hidden = decoder.hidden(&mut g, pass);
@@ -52,30 +56,59 @@ pub fn graph(model: &Model, task: Task, pass: &Pass) -> Result<Graph> {
             vec![decoder.logits(&mut g, pass, picked)]
         }
     };
-    let Task::Accumulate { remat, .. } = task else {
-        return fuse(g.finish()?);
+
+    let parameters = decoder.parameters.iter();
+    let weights: Shardings = (parameters.map(|p| (p.name.clone(), model.sharding(p)))).collect();
+    let caches = pass.cache.into_iter();
+    let caches: Shardings =
+        (caches.flat_map(|cache| decoder.cache_state(cache, pass.dtype, model.mesh))).collect();
+    let forward = shard(g.finish()?, model.mesh, |name| {
+        weights.get(name).or(caches.get(name))?.split
+    })?;
+    let Task::Accumulate { remat, last, .. } = task else {
+        return gather_weights(fuse(forward)?, &weights);
     };
 
-    let (mut sums, mut variables) = (Vec::new(), Vec::new());
+    let mut graph = recompute(fuse(with_gradients(model, pass, forward)?)?, |node| {
+        keeps(remat, node)
+    })?;
+    if remat == RematPolicy::QkvProjOffloaded {
+        graph = offload(graph, |node| {
+            node.origin.block.is_some() && keeps(remat, node)
+        })?;
+    }
+    let sums = model
+        .trainable()
+        .map(|p| (gradient_name(p), model.sharding(p)));
+    reduce_gradients(gather_weights(graph, &weights)?, &sums.collect(), last)
+}
+
+/// Appends the backward pass, and makes it update the sums of the gradients.
+fn with_gradients(model: &Model, pass: &Pass, forward: Graph) -> Result<Graph> {
+    let (mut g, mut sums, mut variables) = (Builder::extending(forward), Vec::new(), Vec::new());
     // Text alone says nothing of the tower or the projector.
     let is_run = |name: &str| pass.images > 0 || Part::of(name) == Part::LanguageModel;
     for parameter in model
         .trainable()
         .filter(|parameter| is_run(&parameter.name))
     {
-        let sum = g.state(&gradient_name(parameter), parameter.shape.clone());
+        let shape = model.sharding(parameter).piece();
+        let sum = g.state(&gradient_name(parameter), shape.clone());
         variables.push(Variable {
-            value: parameter.value(&mut g),
-            total: Some(sum),
+            value: g.state(&parameter.name, shape),
+            // Under FSDP a gradient is scattered before it joins its sum.
+            total: (model.mesh.fsdp == 1).then_some(sum),
         });
         sums.push(sum);
     }
     let (loss, weight) = (g.graph.outputs[0], g.feed(LOSS_WEIGHT, Shape::scalar()));
+    // Every rank of the tensor axis has the loss, and so a term of its cotangent.
+    let weight = g.scale(weight, 1.0 / model.mesh.tensor as f64);
     let gradients = differentiate(&mut g, loss, weight, &variables)?;
     sums.into_iter()
         .zip(gradients)
         .for_each(|(sum, new)| g.update(sum, new));
-    recompute(fuse(g.finish()?)?, |node| keeps(remat, node))
+    g.finish()
 }
 
 /// Whether a block holds this node's outputs for its backward pass.
@@ -88,8 +121,9 @@ fn keeps(policy: RematPolicy, node: &Node) -> bool {
     };
     match policy {
         RematPolicy::None => true,
-        RematPolicy::Minimal => is_projection,
-        RematPolicy::SaveQkvProj => is_projection && is_qkv(),
+        // A projection that ranks share ends in their sum.
+        RematPolicy::Minimal => is_projection || node.is_transfer(),
+        RematPolicy::SaveQkvProj | RematPolicy::QkvProjOffloaded => is_projection && is_qkv(),
         RematPolicy::Full => false,
     }
 }

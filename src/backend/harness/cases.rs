@@ -8,8 +8,8 @@ use super::{Case, Trial};
 use crate::{
     graph::{Dot, Primitive, Value},
     ops::{
-        Activation, AdamW, Attention, Dropout, Gated, GlobalNorm, HeadLoss, LayerNorm, Lookup,
-        Pool, RmsNorm, Rope,
+        Activation, AdamW, Attention, Dropout, Gated, GlobalNorm, HeadLoss, HeadPiece, LayerNorm,
+        Lookup, Pool, RmsNorm, Rope,
     },
 };
 
@@ -49,6 +49,10 @@ pub const ALL: &[Case] = &[
     Case {
         name: "head and loss",
         build: head_loss,
+    },
+    Case {
+        name: "piece of a head",
+        build: head_piece,
     },
     Case {
         name: "embedding",
@@ -273,11 +277,25 @@ fn cached_attention(t: &mut Trial) -> Result<()> {
 }
 
 fn head_loss(t: &mut Trial) -> Result<()> {
+    head(t, false)
+}
+
+fn head_piece(t: &mut Trial) -> Result<()> {
+    head(t, true)
+}
+
+fn head(t: &mut Trial, is_piece: bool) -> Result<()> {
     let (most_rows, largest) = t.pick(&[(60, 1500), (60, 1500), (60, 30), (1500, 300)]);
     let (rows, vocabulary, width) = (t.size(1..=most_rows), t.size(1..=largest), t.size(2..=90));
     let (stored, reach) = (t.weight_dtype(), t.pick(&[0.2, 1.0]));
     let hidden = t.activations(rows, width)?;
-    let weight = t.uniform(stored, &[vocabulary, width], -reach..=reach)?;
+    let held = if is_piece {
+        t.size(2..=largest)
+    } else {
+        vocabulary
+    };
+    let vocabulary = if is_piece { vocabulary + 1 } else { vocabulary };
+    let weight = t.uniform(stored, &[held, width], -reach..=reach)?;
     let ignored = t.pick(&[0.0, 0.3, 0.3, 0.3, 0.9]);
     let target = |_| {
         if t.chance(ignored) {
@@ -292,7 +310,20 @@ fn head_loss(t: &mut Trial) -> Result<()> {
         soft_cap: t.pick(&[None, Some(3.0), Some(30.0)]),
         smoothing: t.pick(&[0.0, 0.0, 0.1]),
     };
-    let outputs = t.g.apply_all(op, &[hidden, weight, targets]);
+    let outputs = if is_piece {
+        // At least two rows are real, or `ABSENT` would dwarf any error.
+        let first = t.size(1..=vocabulary - 1) as u32 - 1;
+        let (piece, first) = (
+            HeadPiece {
+                whole: op,
+                vocabulary,
+            },
+            t.indices(vec![first], &[])?,
+        );
+        t.g.apply_all(piece, &[hidden, weight, targets, first])
+    } else {
+        t.g.apply_all(op, &[hidden, weight, targets])
+    };
     let variables = [hidden, weight];
     t.compare(
         &outputs,
@@ -352,7 +383,11 @@ fn dropout(t: &mut Trial) -> Result<()> {
         rate: t.pick(&[0.05, 0.5]),
         salt: t.random.random(),
     };
-    let y = t.g.apply(op, &[x, keys]);
+    let first = t
+        .chance(0.5)
+        .then(|| t.indices(vec![rows as u32], &[]))
+        .transpose()?;
+    let y = t.g.apply(op, &[&[x, keys], first.as_slice()].concat());
     t.compare(&[y], &[x])
 }
 

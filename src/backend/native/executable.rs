@@ -7,14 +7,16 @@ use candle_core::Tensor;
 
 use super::{
     buffer::{Buffer, Region, borrow},
-    lower::{Kernel, Lowering},
+    kernel::Kernel,
+    lower::Lowering,
     operand::{Source, Target},
 };
 use crate::{
-    backend::{NonFinite, Probe, is_finite},
+    backend::{Probe, is_finite, ranks::Watch},
+    comm::World,
     graph::{Graph, Node, Op, Value},
     kernels::cpu::elementwise,
-    passes::{MemoryPlan, Place, decompose},
+    passes::{MemoryPlan, Place, decompose, schedule},
 };
 
 pub struct Executable {
@@ -30,11 +32,15 @@ pub struct Memory<'a> {
     pub feeds: Vec<Buffer>,
     pub state: Vec<&'a Buffer>,
     pub slots: &'a [Buffer],
+    /// The ranks that hold the rest.
+    pub world: &'a World,
 }
 
 impl Executable {
     pub fn new(graph: Graph, lowering: Lowering) -> Result<Self> {
-        let graph = decompose(graph, |graph, node| lowering.tuned(graph, node).is_some())?;
+        let graph = decompose(schedule(graph), |graph, node| {
+            lowering.tuned(graph, node).is_some()
+        })?;
         let kernel = |node: &Node| match (lowering.tuned(&graph, node), &node.op) {
             (Some(kernel), _) => Ok(kernel),
             (None, Op::Primitive(primitive)) => Ok(Kernel::fallback(primitive.clone())),
@@ -73,6 +79,7 @@ impl Executable {
     }
 
     pub fn run(&self, memory: &Memory, mut probe: Probe) -> Result<Vec<Tensor>> {
+        let mut watch = Watch::default();
         for (node, kernel) in self.graph.nodes.iter().zip(&self.kernels) {
             let started = Instant::now();
             self.launch(node, kernel, memory)
@@ -83,12 +90,13 @@ impl Executable {
                 Probe::NonFinite => {
                     for &output in &node.outputs {
                         if !is_finite(&self.read(output, memory)?)? {
-                            bail!(NonFinite(node.to_string()));
+                            watch.found(&self.graph, node)?;
                         }
                     }
                 }
             }
         }
+        watch.end()?;
         let outputs = self
             .graph
             .outputs
@@ -124,7 +132,7 @@ impl Executable {
             let mut targets: Vec<Target> = targets
                 .map(|(bytes, shape)| Target { bytes, shape })
                 .collect();
-            (kernel.run)(&sources, &mut targets)
+            (kernel.run)(memory.world, &sources, &mut targets)
         })
     }
 

@@ -1,14 +1,12 @@
 //! Picks the kernel for each node.
 
-use anyhow::Result;
-use candle_core::{DType, Device};
+use candle_core::DType;
 
 use super::{
-    buffer::Buffer,
+    kernel::Kernel,
     operand::{Source, Target, float},
 };
 use crate::{
-    backend::primitives,
     graph::{Backward, Binary, Coarse, Graph, Node, Op, Primitive, random},
     kernels::cpu::{
         activation, adamw, attention, elementwise,
@@ -19,59 +17,11 @@ use crate::{
         rope,
     },
     ops::{
-        Activation, AdamW, Attention, Dropout, Gated, GlobalNorm, HeadLoss, LayerNorm, Lookup,
-        Pool, Products, RmsNorm, Rope,
+        Activation, AdamW, Attention, Dropout, Gated, GlobalNorm, HeadLoss, HeadPiece, LayerNorm,
+        Lookup, Pool, Products, RmsNorm, Rope,
     },
     passes::Carry,
 };
-
-type Run = dyn Fn(&[Source], &mut [Target]) -> Result<()> + Send + Sync;
-
-/// What runs one node.
-pub struct Kernel {
-    pub run: Box<Run>,
-    /// The inputs that it finds in its outputs. It is given no bytes for them.
-    pub carries: Vec<Carry>,
-}
-
-impl Kernel {
-    fn new(run: impl Fn(&[Source], &mut [Target]) + Send + Sync + 'static) -> Self {
-        let run = move |x: &[Source], y: &mut [Target]| {
-            run(x, y);
-            Ok(())
-        };
-        Self {
-            run: Box::new(run),
-            carries: Vec::new(),
-        }
-    }
-
-    /// Makes these inputs the first outputs.
-    fn in_place(mut self, inputs: impl IntoIterator<Item = usize>) -> Self {
-        let carries = inputs.into_iter().enumerate();
-        self.carries = carries
-            .map(|(output, input)| Carry { input, output })
-            .collect();
-        self
-    }
-
-    /// Runs a primitive as the reference backend does, on copies.
-    pub fn fallback(primitive: Primitive) -> Self {
-        let run = move |x: &[Source], y: &mut [Target]| {
-            let inputs = x
-                .iter()
-                .map(Source::to_tensor)
-                .collect::<Result<Vec<_>, _>>()?;
-            let result = primitives::evaluate(&primitive, &inputs, &Device::Cpu)?;
-            y[0].bytes.copy_from_slice(Buffer::new(&result)?.bytes());
-            Ok(())
-        };
-        Self {
-            run: Box::new(run),
-            carries: Vec::new(),
-        }
-    }
-}
 
 /// Chooses kernels, with a given engine for bf16 products.
 #[derive(Clone, Copy)]
@@ -108,6 +58,24 @@ impl Lowering {
         Some(match *op {
             Primitive::Reshape(_) | Primitive::Detach => Kernel::new(|_, _| ()).in_place([0]),
             Primitive::Fill(_, 0.0) => Kernel::new(|_, y| y[0].bytes.fill(0)),
+            Primitive::Rank => Kernel::fallible(|world, _, y| {
+                y[0].elements()[0] = world.rank() as u32;
+                Ok(())
+            }),
+            Primitive::Collective(collective) => Kernel::collective(collective),
+            Primitive::Offload | Primitive::Reload => {
+                Kernel::new(|x, y| elementwise::copy(x[0].bytes, y[0].bytes))
+            }
+            Primitive::Slice { axis: 0, start, .. } => Kernel::new(move |x, y| {
+                let skipped = x[0].bytes.len() / x[0].shape.dims[0] * start;
+                elementwise::copy(&x[0].bytes[skipped..][..y[0].bytes.len()], y[0].bytes)
+            }),
+            Primitive::Concat { axis: 0 } => Kernel::new(|x, y| {
+                x.iter().fold(0, |at, part| {
+                    elementwise::copy(part.bytes, &mut y[0].bytes[at..][..part.bytes.len()]);
+                    at + part.bytes.len()
+                });
+            }),
             _ if !dtype.is_float() => return None,
             // The first operand is the likelier to be needed again, as a residual is.
             Primitive::Binary(Binary::Add) => write(0, Write::Add).in_place([1]),
@@ -145,6 +113,8 @@ impl Lowering {
             })
         } else if let Some(&op) = op.downcast::<HeadLoss>() {
             Kernel::new(move |x, y| write_totals(head(op, engine, x).run(Default::default()), y))
+        } else if let Some(&op) = op.downcast::<HeadPiece>() {
+            Kernel::new(move |x, y| piece(op, engine, x).forward(y[0].elements()))
         } else if let Some(&Lookup { scale, .. }) = op.downcast() {
             gather(scale)
         } else if let Some(&Pool { scale, .. }) = op.downcast() {
@@ -205,14 +175,13 @@ impl Lowering {
         } else if let Some(&op) = op.downcast::<HeadLoss>() {
             Kernel::new(move |x, y| {
                 let (y, totals) = y.split_at_mut(wants.wanted.len());
-                let [hidden, weight] =
-                    gradients(&wants, y).map(|sum| sum.map(|sum| total(sum).matrix()));
-                let gradients = head_loss::Gradients {
-                    scale: x[3].elements()[0],
-                    hidden,
-                    weight,
-                };
+                let gradients = head_gradients(&wants, x[3].elements()[0], y);
                 write_totals(head(op, engine, x).run(gradients), totals);
+            })
+        } else if let Some(&op) = op.downcast::<HeadPiece>() {
+            Kernel::new(move |x, y| {
+                let gradients = head_gradients(&wants, 1.0, y);
+                piece(op, engine, x).backward(x[4].elements(), x[5].elements(), gradients);
             })
         } else {
             let &Lookup {
@@ -356,6 +325,27 @@ fn head<'a>(op: HeadLoss, engine: Engine, x: &[Source<'a>]) -> head_loss::HeadLo
         targets,
         soft_cap,
         smoothing,
+    }
+}
+
+fn piece<'a>(op: HeadPiece, engine: Engine, x: &[Source<'a>]) -> head_loss::Piece<'a> {
+    head_loss::Piece {
+        head: head(op.whole, engine, x),
+        first: x[3].elements::<u32>()[0] as usize,
+        vocabulary: op.vocabulary,
+    }
+}
+
+fn head_gradients<'t>(
+    wants: &Backward,
+    scale: f32,
+    y: &'t mut [Target],
+) -> head_loss::Gradients<'t> {
+    let [hidden, weight] = gradients(wants, y).map(|sum| sum.map(|sum| total(sum).matrix()));
+    head_loss::Gradients {
+        scale,
+        hidden,
+        weight,
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod executable;
+mod kernel;
 mod lower;
 mod operand;
 mod scratch;
@@ -12,18 +13,20 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Backend, Feeds, Probe, Program, check_input};
+use super::{Backend, Feeds, Probe, Program, check_input, ranks::check_mesh};
 use crate::{
+    comm::World,
     graph::{Graph, Input},
     kernels::cpu::{Float, instruction_set, product::Engine, stay_awake},
 };
-use buffer::Buffer;
+pub(super) use buffer::Buffer;
 use executable::{Executable, Memory};
 use lower::Lowering;
 
 /// Runs programs on this machine's CPU.
 pub struct Native {
     lowering: Lowering,
+    world: World,
     /// A pool of its own, so that a kernel never queues behind tokenising.
     threads: ThreadPool,
     state: HashMap<String, Buffer>,
@@ -48,6 +51,7 @@ impl Native {
             .thread_name(|index| format!("kernel-{index}"));
         Ok(Self {
             lowering: Lowering { bf16 },
+            world: World::alone(),
             threads: threads
                 .build()
                 .context("cannot start the kernels' threads")?,
@@ -55,6 +59,11 @@ impl Native {
             slots: Vec::new(),
             programs: Vec::new(),
         })
+    }
+
+    /// As one rank of a job.
+    pub fn in_world(self, world: World) -> Self {
+        Self { world, ..self }
     }
 
     /// The ops of a graph that have no tuned kernel, and would run as plain Candle ops.
@@ -110,6 +119,7 @@ impl Backend for Native {
     }
 
     fn compile(&mut self, graph: Graph) -> Result<Program> {
+        check_mesh(&graph, &self.world)?;
         let executable = Executable::new(graph, self.lowering)?;
         for (index, size) in executable.slot_sizes().enumerate() {
             match self.slots.get_mut(index) {
@@ -135,6 +145,7 @@ impl Backend for Native {
             feeds: graph.feeds.iter().map(fed).collect::<Result<_>>()?,
             state: graph.state.iter().map(held).collect::<Result<_>>()?,
             slots: &self.slots,
+            world: &self.world,
         };
         self.threads
             .install(|| stay_awake(|| executable.run(&memory, probe)))

@@ -4,7 +4,7 @@ use super::{lower::Lowering, operand::float};
 use crate::{
     graph::{Graph, Op},
     kernels::cpu::{attention, head_loss, product},
-    ops::{Attention, HeadLoss, Products},
+    ops::{Attention, HeadLoss, HeadPiece, Products},
 };
 
 /// An estimate for a graph. Each kind of kernel keeps the buffers of its largest use.
@@ -36,7 +36,7 @@ pub fn bytes(graph: &Graph, lowering: Lowering, threads: usize) -> usize {
                 head_dim,
                 threads,
             ));
-        } else if op.downcast::<HeadLoss>().is_some() {
+        } else if op.downcast::<HeadLoss>().is_some() || op.downcast::<HeadPiece>().is_some() {
             head = head.max(head_loss::HeadLoss::scratch_bytes(rows, columns, threads));
         }
     }

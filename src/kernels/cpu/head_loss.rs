@@ -5,6 +5,8 @@
 //! row, so it is gathered in the same sweep, as attention gathers values: a frozen head is read
 //! once. The head's own gradient needs the finished softmax, and takes a second sweep.
 
+mod piece;
+
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
@@ -23,6 +25,10 @@ use super::{
     with_element,
 };
 
+pub use piece::Piece;
+
+/// The logit of what is masked. It is finite, so that its weight times a slope is still zero.
+const ABSENT: f32 = -1e18;
 /// Vocabulary entries in a block.
 const BLOCK: usize = 256;
 /// The most rows in a sweep, which bounds its scratch memory.
@@ -94,6 +100,16 @@ impl Softmax {
     }
 }
 
+/// The gradient of a row's logits: `softmax * exp(logit - log_total) + spread`, and `target` more
+/// at the target.
+#[derive(Clone, Copy)]
+struct Slope {
+    log_total: f32,
+    softmax: f32,
+    spread: f32,
+    target: f32,
+}
+
 impl HeadLoss<'_> {
     /// About how much temporary memory it takes for hidden rows of this size.
     pub fn scratch_bytes(rows: usize, width: usize, threads: usize) -> usize {
@@ -101,53 +117,84 @@ impl HeadLoss<'_> {
     }
 
     pub fn run(self, mut gradients: Gradients) -> Totals {
+        let mut totals = Totals::default();
+        self.in_sweeps(|head, rows| {
+            with_element!(head.hidden.float(), T => head.run_rows::<T>(rows, &mut gradients, &mut totals))
+        });
+        totals
+    }
+
+    /// Gives `sweep` the supervised rows, some at a time, as a head of their own and by number.
+    fn in_sweeps(self, mut sweep: impl FnMut(HeadLoss, &[usize])) {
         let supervised: Vec<usize> = (0..self.targets.len())
             .filter(|&row| self.targets[row] != u32::MAX)
             .collect();
         let sweeps = supervised.len().div_ceil(SWEEP_ROWS).max(1);
-        let mut totals = Totals::default();
         for rows in supervised.chunks(supervised.len().div_ceil(sweeps).max(1)) {
-            with_element!(self.hidden.float(), T => self.run_rows::<T>(rows, &mut gradients, &mut totals));
+            let targets: Vec<u32> = rows.iter().map(|&row| self.targets[row]).collect();
+            with_element!(self.hidden.float(), T => {
+                let mut hidden = Scratch::<T>::shared(rows.len(), self.hidden.columns());
+                for (index, &row) in rows.iter().enumerate() {
+                    hidden.row(index).copy_from_slice(self.hidden.row(row));
+                }
+                sweep(HeadLoss { hidden: hidden.view(), targets: &targets, ..self }, rows)
+            });
         }
-        totals
     }
 
-    fn run_rows<T: Element>(self, rows: &[usize], gradients: &mut Gradients, totals: &mut Totals) {
-        let (vocabulary, width) = (self.weight.rows(), self.weight.columns());
-        let mut hidden = Scratch::<T>::shared(rows.len(), width);
-        for (index, &row) in rows.iter().enumerate() {
-            hidden.row(index).copy_from_slice(self.hidden.row(row));
-        }
-        let targets: Vec<u32> = rows.iter().map(|&row| self.targets[row]).collect();
-        assert!(targets.iter().all(|&target| (target as usize) < vocabulary));
-        let head = HeadLoss {
-            hidden: hidden.view(),
-            targets: &targets,
-            ..self
-        };
+    /// Each thread's share of the vocabulary.
+    fn shares(&self) -> Vec<Range<usize>> {
+        shares(self.weight.rows(), rayon::current_num_threads(), BLOCK).collect()
+    }
 
-        let shares: Vec<_> = shares(vocabulary, rayon::current_num_threads(), BLOCK).collect();
-        let mut sums: Vec<_> = (shares.iter())
-            .map(|_| {
-                gradients
-                    .hidden
-                    .is_some()
-                    .then(|| Scratch::<f32>::shared(rows.len(), width))
-            })
-            .collect();
+    /// For each share, room for its part of the gradient of the hidden rows, if that is wanted.
+    fn sums(&self, gradients: &Gradients) -> Vec<Option<Scratch<f32>>> {
+        let room = || Scratch::shared(self.hidden.rows(), self.hidden.columns());
+        let sum = |_| gradients.hidden.is_some().then(room);
+        self.shares().into_iter().map(sum).collect()
+    }
+
+    /// Each row's softmax, from those of the shares.
+    fn merge(&self, partials: &[Vec<Softmax>]) -> Vec<Softmax> {
+        let merged =
+            |row| (partials.iter()).fold(Softmax::EMPTY, |all, share| all.merge(share[row]));
+        (0..self.hidden.rows()).map(merged).collect()
+    }
+
+    fn exact_sweeps<T: Element>(
+        self,
+        slopes: &[Slope],
+        sums: &mut [Option<Scratch<f32>>],
+        gradients: &mut Gradients,
+    ) {
+        let scale = gradients.scale;
+        let mut d_weight = gradients.weight.as_mut().map(MatrixMut::reborrow);
+        let tasks = self.shares().into_iter().zip(sums).map(|(share, sum)| {
+            let gradients = Gradients {
+                scale,
+                hidden: sum.as_mut().map(Scratch::view_mut),
+                weight: d_weight.as_mut().map(|rest| rest.take_rows(share.len())),
+            };
+            (share, gradients)
+        });
+        map(tasks, |(share, gradients)| {
+            vectorized!(simd => exact_sweep::<_, T>(simd, self, share, slopes, gradients));
+        });
+    }
+
+    /// One sweep, whose hidden rows are those of these numbers.
+    fn run_rows<T: Element>(self, rows: &[usize], gradients: &mut Gradients, totals: &mut Totals) {
+        let (vocabulary, width, targets) =
+            (self.weight.rows(), self.weight.columns(), self.targets);
+        assert!(targets.iter().all(|&target| (target as usize) < vocabulary));
+        let mut sums = self.sums(gradients);
         let two_sweeps =
             gradients.weight.is_some() || (gradients.hidden.is_some() && self.smoothing > 0.0);
-        let partials = map(shares.iter().zip(&mut sums), |(share, sum)| {
+        let partials = map(self.shares().into_iter().zip(&mut sums), |(share, sum)| {
             let sum = sum.as_mut().filter(|_| !two_sweeps).map(Scratch::view_mut);
-            vectorized!(simd => running_sweep::<_, T>(simd, head, share.clone(), sum))
+            vectorized!(simd => running_sweep::<_, T>(simd, self, share, sum))
         });
-        let softmaxes: Vec<Softmax> = (0..rows.len())
-            .map(|row| {
-                partials
-                    .iter()
-                    .fold(Softmax::EMPTY, |all, share| all.merge(share[row]))
-            })
-            .collect();
+        let softmaxes = self.merge(&partials);
         for softmax in &softmaxes {
             let spread = self.smoothing * softmax.sum / vocabulary as f32;
             totals.loss +=
@@ -157,21 +204,14 @@ impl HeadLoss<'_> {
 
         let scale = gradients.scale;
         if two_sweeps {
-            let mut d_weight = gradients.weight.as_mut().map(MatrixMut::reborrow);
-            let tasks = shares.iter().zip(&mut sums).map(|(share, sum)| {
-                let weight = d_weight.as_mut().map(|rest| rest.take_rows(share.len()));
-                (
-                    share.clone(),
-                    Gradients {
-                        scale,
-                        hidden: sum.as_mut().map(Scratch::view_mut),
-                        weight,
-                    },
-                )
-            });
-            map(tasks, |(share, gradients)| {
-                vectorized!(simd => exact_sweep::<_, T>(simd, head, share, &softmaxes, gradients));
-            });
+            let slope = |softmax: &Softmax| Slope {
+                log_total: softmax.log_total(),
+                softmax: 1.0,
+                spread: -self.smoothing / vocabulary as f32,
+                target: self.smoothing - 1.0,
+            };
+            let slopes: Vec<Slope> = softmaxes.iter().map(slope).collect();
+            self.exact_sweeps::<T>(&slopes, &mut sums, gradients);
         }
 
         let Some(d_hidden) = &mut gradients.hidden else {
@@ -253,8 +293,6 @@ fn running_sweep<S: Simd, T: Element>(
             if head.smoothing > 0.0 {
                 softmax.sum += logits[..block.len()].iter().sum::<f32>();
             }
-            // Finite, so that it is still zero when multiplied by a slope.
-            const ABSENT: f32 = -1e18;
             logits[block.len()..].fill(ABSENT);
             if let Some(target) = head.target_in(row, &block) {
                 softmax.target = std::mem::replace(&mut logits[target], ABSENT);
@@ -298,19 +336,14 @@ fn exact_sweep<S: Simd, T: Element>(
     simd: S,
     head: HeadLoss,
     share: Range<usize>,
-    softmaxes: &[Softmax],
+    slopes: &[Slope],
     mut gradients: Gradients,
 ) {
-    let log_totals: Vec<f32> = softmaxes
-        .iter()
-        .map(|softmax| softmax.log_total())
-        .collect();
-    let spread = head.smoothing / head.weight.rows() as f32;
-    let mut logits = Scratch::<f32>::new(softmaxes.len(), BLOCK + LANES);
-    let mut d_logits = Scratch::<T>::new(softmaxes.len(), BLOCK + 2 * LANES);
+    let mut logits = Scratch::<f32>::new(slopes.len(), BLOCK + LANES);
+    let mut d_logits = Scratch::<T>::new(slopes.len(), BLOCK + 2 * LANES);
     for block in blocks(share.clone(), BLOCK) {
         head.logits(block.clone(), &mut logits);
-        for (row, &log_total) in log_totals.iter().enumerate() {
+        for (row, &slope) in slopes.iter().enumerate() {
             let (logits, d_logits) = (logits.row(row), d_logits.row(row));
             let target = head.target_in(row, &block);
             for at in starts(block.len()) {
@@ -318,9 +351,9 @@ fn exact_sweep<S: Simd, T: Element>(
                 if let Some(cap) = head.soft_cap {
                     logits = soft_cap(logits, cap);
                 }
-                let mut gradient = exp(logits - log_total) - spread;
+                let mut gradient = exp(logits - slope.log_total) * slope.softmax + slope.spread;
                 if let Some(target) = target.filter(|target| target / LANES == at / LANES) {
-                    gradient[target % LANES] -= 1.0 - head.smoothing;
+                    gradient[target % LANES] += slope.target;
                 }
                 if let Some(cap) = head.soft_cap {
                     gradient *= soft_cap_slope(logits, cap);

@@ -124,7 +124,10 @@ fn g4_small_updates_are_not_rounded_away_in_bf16() {
         max_norm: None,
     };
     let graph = optimizer
-        .graph(learner.engine.model.trainable().filter(|p| p.name == NAME))
+        .graph(
+            learner.engine.model.trainable().filter(|p| p.name == NAME),
+            Default::default(),
+        )
         .unwrap();
     let update = learner.engine.backend.compile(graph).unwrap();
     for step in 1..=1000 {

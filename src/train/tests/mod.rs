@@ -1,7 +1,9 @@
 mod faults;
 mod flops;
+mod meshes;
 mod programs;
 mod sight;
+mod transfers;
 mod vision;
 
 use std::{collections::HashMap, fs, path::PathBuf};

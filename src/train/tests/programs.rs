@@ -30,7 +30,7 @@ fn training_graph(family: &str, method: Method, remat: RematPolicy) -> Graph {
     training_graph_of(&model(&json, method, &[]), remat)
 }
 
-fn model(config: &Value, method: Method, frozen_parts: &[Part]) -> Model {
+pub fn model(config: &Value, method: Method, frozen_parts: &[Part]) -> Model {
     let precision = Precision {
         compute: candle_core::DType::BF16,
         frozen: candle_core::DType::BF16,
@@ -74,11 +74,11 @@ fn pictured(family: &str) -> Value {
 }
 
 /// Scratch memory grows with the threads.
-fn one_thread() -> Native {
+pub fn one_thread() -> Native {
     Native::with(product::Engine::best(Float::Bf16), 1).unwrap()
 }
 
-fn lora(dropout: f64) -> Method {
+pub fn lora(dropout: f64) -> Method {
     Method::Lora(Box::new(LoraConfig {
         targets: Modules::AllLinear,
         dropout,
