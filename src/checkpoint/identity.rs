@@ -4,14 +4,14 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::run_folder::MARKER;
 use crate::data::{Data, Dataset};
 use crate::hub::{ModelFiles, read_json};
-use crate::settings::{Essentials, Settings};
+use crate::settings::{BadConfig, Essentials, Settings};
 
 /// A file of weights is told by this many evenly spread samples, so that a start reads little of it.
 const SAMPLES: u64 = 256;
@@ -23,6 +23,9 @@ const REMEDY: &str =
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     settings: Essentials,
+    /// The devices with different examples that the batch in `settings` is counted over.
+    #[serde(default = "one")]
+    replicas: usize,
     /// The base model, and any adapter that training began from.
     model: Vec<String>,
     train: Tokens,
@@ -30,6 +33,10 @@ pub struct Identity {
     eval: Option<Tokens>,
     /// The steps of the whole run.
     pub total_steps: usize,
+}
+
+fn one() -> usize {
+    1
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,8 +48,10 @@ struct Tokens {
 
 impl Identity {
     /// Reads a few megabytes of a model's folder, and nothing of a model on the Hub.
+    /// `settings` are those [of the whole job](Settings::for_whole_job) of `replicas` devices.
     pub fn new(
         settings: &Settings,
+        replicas: usize,
         files: &ModelFiles,
         data: &Data,
         total_steps: usize,
@@ -65,6 +74,7 @@ impl Identity {
         }
         Ok(Self {
             settings: settings.essentials(),
+            replicas,
             model,
             train: Tokens::of(&data.train),
             eval: settings.ranking().and(data.eval.as_ref()).map(Tokens::of),
@@ -72,13 +82,32 @@ impl Identity {
         })
     }
 
+    /// The model and the data, in words that differ if they do.
+    pub fn sources(&self, data: &Data) -> String {
+        let eval = (data.eval.as_ref()).map(|eval| format!(", with {} held out", Tokens::of(eval)));
+        let model = self.model.join(" with ");
+        format!(
+            "the model of {model} and {}{}",
+            self.train,
+            eval.unwrap_or_default()
+        )
+    }
+
+    /// The number of devices over which these settings give this run's batch, if it is the run's own.
+    pub(super) fn replicas_for(&self, settings: &Settings) -> Option<usize> {
+        let is_same = (self.settings).has_batch_of(&settings.for_whole_job(self.replicas));
+        is_same.then_some(self.replicas)
+    }
+
     /// Refuses settings that would alter this run's result. It needs neither model nor data.
     pub(super) fn admit_settings(&self, settings: &Essentials) -> Result<()> {
         let changes = self.settings.decisive_changes(settings);
         ensure!(
             changes.is_empty(),
-            "it holds a run with other settings:\n  {}\n{REMEDY}",
-            changes.join("\n  ")
+            BadConfig::mark(anyhow!(
+                "it holds a run with other settings:\n  {}\n{REMEDY}",
+                changes.join("\n  ")
+            ))
         );
         Ok(())
     }
@@ -118,7 +147,10 @@ impl Identity {
         };
         let mut lines = vec![format!("it was {before}, and is now {after}")];
         lines.extend(self.settings.source_changes(&now.settings));
-        bail!("it holds a run {what}:\n  {}\n{REMEDY}", lines.join("\n  "))
+        let lines = lines.join("\n  ");
+        Err(BadConfig::mark(anyhow!(
+            "it holds a run {what}:\n  {lines}\n{REMEDY}"
+        )))
     }
 }
 

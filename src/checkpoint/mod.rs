@@ -2,7 +2,7 @@
 //!
 //! [`RunFolder`] holds a `place` (a folder or a bucket) under a `lease`, for the one run of an
 //! [`Identity`]. `series` adds, finds and removes its checkpoints, whose format is `manifest`,
-//! `saved` and `state`.
+//! `saved`, `trained` and `state`.
 
 mod card;
 mod identity;
@@ -17,6 +17,7 @@ mod state;
 mod tensors;
 #[cfg(test)]
 mod tests;
+mod trained;
 mod upload;
 
 use std::io::Write;
@@ -31,6 +32,8 @@ pub use result::{Companions, save_adapter, save_model};
 pub use run_folder::RunFolder;
 pub use saved::{Checkpoint, Snapshot};
 pub use state::{Best, Reached, Standing, State, Window};
+pub use tensors::Values;
+pub use trained::{Trained, Whereabouts};
 pub use upload::Upload;
 
 use crate::hub::write_atomically;

@@ -6,10 +6,10 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Tensor};
+use candle_core::DType;
 use serde_json::{Value, json};
 
-use super::{Card, Contents, tensors, write_file, write_json};
+use super::{Card, Contents, Values, tensors, write_file, write_json};
 use crate::hub::{Adapter, ModelFiles};
 use crate::models::DecoderConfig;
 use crate::nn::lora_config::{HEAD, LoraConfig, adapter_key};
@@ -36,7 +36,7 @@ pub struct Companions<'a> {
 pub fn save_adapter(
     folder: &Path,
     lora: &LoraConfig,
-    trained: &[(String, Tensor)],
+    trained: &[(String, impl Values)],
     companions: &Companions,
 ) -> Result<()> {
     let base = companions
@@ -73,10 +73,10 @@ pub fn save_adapter(
 ///
 /// `config` is its `config.json`. The saved one ties the head exactly when `parameters` has no
 /// `lm_head.weight`, so a head that was trained apart cannot be lost.
-pub fn save_model(
+pub fn save_model<T: Values>(
     folder: &Path,
     config: &Value,
-    parameters: &[(String, Tensor)],
+    parameters: &[(String, T)],
     dtype: DType,
     companions: &Companions,
 ) -> Result<()> {
@@ -106,7 +106,7 @@ pub fn save_model(
         fields["torch_dtype"] = type_name.into();
     }
     let published =
-        |(name, tensor): &(String, Tensor)| (structure.layout().published(name), tensor.clone());
+        |(name, tensor): &(String, T)| (structure.layout().published(name), tensor.clone());
     let stored: Vec<_> = parameters.iter().map(published).collect();
     create(folder)?;
     tensors::write_sharded(folder, &stored, dtype, SHARD_BYTES)?;

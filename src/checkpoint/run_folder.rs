@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::lease::{self, Lease};
@@ -12,8 +12,8 @@ use super::manifest::{self, FORMAT};
 use super::place::{Listing, Place};
 use super::saved::PREFIX;
 use super::{Checkpoint, Identity};
-use crate::hub::Adapter;
-use crate::settings::Settings;
+use crate::hub::{Adapter, read_json};
+use crate::settings::{BadConfig, Settings, Sources};
 
 /// Marks the folder as a run's, and says which run's.
 pub(super) const MARKER: &str = "ft-run.json";
@@ -36,6 +36,9 @@ struct Marker {
     run: Option<Identity>,
     /// The steps that were taken, once the result is whole.
     finished: Option<usize>,
+    /// The folder that the relative paths in the settings start from.
+    #[serde(default)]
+    working_dir: Option<String>,
 }
 
 /// The folder or bucket of a run, held by this process alone.
@@ -47,6 +50,7 @@ pub struct RunFolder {
     marker: Mutex<Marker>,
     /// The resolved settings, as YAML.
     settings: String,
+    replicas: usize,
     // The lease's file must go before the folders can.
     pub(super) lease: Lease,
     _created: Created,
@@ -64,13 +68,14 @@ impl RunFolder {
     pub const BASE: &str = "base";
 
     /// Takes `output_dir`, which must be absent, empty, or hold a run with these settings.
-    pub fn claim(settings: &Settings) -> Result<Self> {
+    /// `replicas` is the number of devices that take different examples.
+    pub fn claim(settings: &Settings, replicas: usize) -> Result<Self> {
         let address = &settings.output_dir;
-        let claimed = Place::at(address).and_then(|place| Self::take(place, settings));
+        let claimed = Place::at(address).and_then(|place| Self::take(place, settings, replicas));
         claimed.with_context(|| refusal(address))
     }
 
-    pub(super) fn take(place: Place, settings: &Settings) -> Result<Self> {
+    pub(super) fn take(place: Place, settings: &Settings, replicas: usize) -> Result<Self> {
         let (place, yaml) = (Arc::new(place), settings.to_yaml()?);
         let path = place.local();
         ensure!(!path.as_os_str().is_empty(), "it is empty; name a folder");
@@ -84,18 +89,45 @@ impl RunFolder {
         // Only now, or a process that lost the race would remove the folder from under the winner.
         let created = Created(missing);
         let marker = read_marker(&place)?;
-        let folder = Self {
+        let mut folder = Self {
             marker: Mutex::new(marker.unwrap_or(Marker::new(None, None))),
             place,
             settings: yaml,
+            replicas,
             lease,
             _created: created,
         };
-        match folder.earlier_run()? {
-            Some(run) => run.admit_settings(&settings.essentials())?,
+        let earlier = folder.earlier_run()?;
+        let named = || Checkpoint::peek(settings.resume_from_checkpoint.as_deref()?);
+        let resumed = earlier.clone().or_else(named);
+        folder.replicas = resumed
+            .and_then(|run| run.replicas_for(settings))
+            .unwrap_or(replicas);
+        match earlier {
+            Some(run) => {
+                run.admit_settings(&settings.for_whole_job(folder.replicas).essentials())?
+            }
             None => folder.mark(Marker::new(None, None))?,
         }
         Ok(folder)
+    }
+
+    /// The number of devices that the batch is counted over: that of the run's first start, if the
+    /// batch settings are still the same.
+    pub fn replicas(&self) -> usize {
+        self.replicas
+    }
+
+    /// The settings of the run in a local folder. Its relative paths are taken from where it ran,
+    /// if they still lead somewhere from there.
+    pub fn settings_of(folder: &Path) -> Result<Settings> {
+        let mut settings =
+            (Sources::new().file(folder.join(Self::SETTINGS))?).resolve_without_data()?;
+        let marker = read_json(&folder.join(MARKER)).unwrap_or_default();
+        if let Some(working_dir) = marker["working_dir"].as_str() {
+            settings.anchor_paths(Path::new(working_dir));
+        }
+        Ok(settings)
     }
 
     fn marker(&self) -> MutexGuard<'_, Marker> {
@@ -240,6 +272,7 @@ impl Marker {
             ft_version: env!("CARGO_PKG_VERSION").into(),
             run,
             finished,
+            working_dir: (std::env::current_dir().ok()).map(|dir| dir.to_string_lossy().into()),
         }
     }
 }
@@ -303,9 +336,9 @@ fn read_marker(place: &Place) -> Result<Option<Marker>> {
         Some(_) => None,
     };
     if let Some(name) = foreign {
-        bail!(
+        return Err(BadConfig::mark(anyhow!(
             "it holds other files ({name}), which are never overwritten; name a new or empty folder, or move this one away"
-        );
+        )));
     }
     Ok(marker)
 }

@@ -5,21 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use candle_core::{DType, Device, Tensor};
+use candle_core::DType;
 
 use super::manifest::{Damage, Manifest};
 use super::place::Place;
-use super::{State, tensors, write_json};
-use crate::hub::{Adapter, Weights};
-use crate::nn::lora_config::adapter_key;
+use super::trained::{MOMENTS, OPTIMIZER};
+use super::{Identity, State, Trained, Values, Whereabouts, tensors, write_json};
 
 pub(super) const PREFIX: &str = "checkpoint-";
 const STATE: &str = "state.json";
-/// A folder of its own, since some servers load every safetensors file beside a config.
-const OPTIMIZER: &str = "optimizer/";
 const OPTIMIZER_SHARD_BYTES: usize = 2_000_000_000;
-/// The endings of a parameter's two moments, which are torch's names for them.
-const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 /// A checkpoint whose files have all been checked.
 pub struct Checkpoint {
@@ -27,25 +22,23 @@ pub struct Checkpoint {
     pub state: State,
     place: Arc<Place>,
     name: String,
-    weights: Weights,
-    is_adapter: bool,
-    optimizer: Option<Weights>,
+    trained: Trained,
     files: Vec<String>,
 }
 
 /// What goes into a checkpoint. Nothing may change its tensors until it is saved.
-pub struct Snapshot {
+pub struct Snapshot<T> {
     /// Where the run stands.
     pub state: State,
     /// What a result holds, under the model's names.
-    pub parameters: Vec<(String, Tensor)>,
+    pub parameters: Vec<(String, T)>,
     /// AdamW's two moments, by parameter. With none, the checkpoint cannot be resumed from.
-    pub moments: Vec<(String, [Tensor; 2])>,
+    pub moments: Vec<(String, [T; 2])>,
     /// The run's logs, by name.
     pub logs: Vec<(&'static str, Vec<u8>)>,
 }
 
-impl Snapshot {
+impl<T: Values> Snapshot<T> {
     /// Writes all but the parameters.
     pub(super) fn write(&self, folder: &Path) -> Result<()> {
         let named = self.moments.iter().flat_map(|(name, moments)| {
@@ -76,6 +69,13 @@ impl Checkpoint {
         open().with_context(|| format!("cannot use the checkpoint {}", address.display()))
     }
 
+    /// The run that a checkpoint says it belongs to. Nothing is checked, and little is read.
+    pub(super) fn peek(address: &Path) -> Option<Identity> {
+        let name = address.file_name()?.to_string_lossy();
+        let text = (Place::at(address.parent()?).ok()?).read(&format!("{name}/{STATE}"));
+        Some(serde_json::from_slice::<State>(&text.ok()??).ok()?.run)
+    }
+
     /// An error is [`Damage`] if the checkpoint itself is at fault.
     pub(super) fn open_in(place: &Arc<Place>, name: &str) -> Result<Self> {
         let manifest = Manifest::read(place, name)?;
@@ -86,23 +86,13 @@ impl Checkpoint {
             place.local().join(name),
             Vec::from_iter(manifest.files.into_keys()),
         );
-        let (optimizer, weights): (Vec<_>, Vec<_>) = (files.iter())
-            .filter(|file| file.ends_with(".safetensors"))
-            .partition(|file| file.starts_with(OPTIMIZER));
-        let open = |files: &[&String]| {
-            Weights::open(&Vec::from_iter(files.iter().map(|file| folder.join(file))))
-        };
         let state = serde_json::from_slice(&fs::read(folder.join(STATE))?)
             .map_err(|error| Damage(format!("{STATE} is not valid: {error}")))?;
         Ok(Self {
             state,
             place: place.clone(),
             name: name.into(),
-            weights: open(&weights)?,
-            is_adapter: weights.iter().any(|file| *file == Adapter::WEIGHTS),
-            optimizer: (!optimizer.is_empty())
-                .then(|| open(&optimizer))
-                .transpose()?,
+            trained: Trained::open(&folder, &files)?,
             files,
         })
     }
@@ -114,33 +104,17 @@ impl Checkpoint {
 
     /// Whether it has the optimiser's state, which `save_only_model` leaves out.
     pub fn can_resume(&self) -> bool {
-        self.optimizer.is_some()
+        self.trained.optimizer.is_some()
     }
 
-    /// A trained parameter, by the model's name for it.
-    pub fn parameter(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        match self.is_adapter {
-            true => self.load(&self.weights, &adapter_key(name), shape),
-            false => self.load(&self.weights, &self.weights.layout().published(name), shape),
-        }
+    /// Its tensors.
+    pub fn trained(&self) -> &Trained {
+        &self.trained
     }
 
-    /// AdamW's two moments of a parameter.
-    pub fn moments(&self, name: &str, shape: &[usize]) -> Result<[Tensor; 2]> {
-        let optimizer = self
-            .optimizer
-            .as_ref()
-            .context("the checkpoint has no optimiser")?;
-        let [mean, variance] =
-            MOMENTS.map(|ending| self.load(optimizer, &format!("{name}.{ending}"), shape));
-        Ok([mean?, variance?])
-    }
-
-    fn load(&self, weights: &Weights, name: &str, shape: &[usize]) -> Result<Tensor> {
-        (weights
-            .var_builder(DType::F32, &Device::Cpu)
-            .get(shape, name))
-        .with_context(|| format!("cannot load {name} from {}", self.address().display()))
+    /// Where other ranks may find them, until this is dropped.
+    pub fn whereabouts(&self) -> Whereabouts {
+        Whereabouts::new(&self.place.local().join(&self.name), &self.files)
     }
 
     /// Its copy of one of the run's logs.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::manifest::{self, Damage, Manifest};
 use super::saved::{Checkpoint, PREFIX, Snapshot};
-use super::{Identity, RunFolder, State};
+use super::{Identity, RunFolder, State, Values};
 
 fn name(step: usize) -> String {
     format!("{PREFIX}{step}")
@@ -98,7 +98,11 @@ impl RunFolder {
     /// Adds a checkpoint. If that fails, the others are as they were.
     ///
     /// `model` writes the snapshot's parameters to a folder in f32, as a result is written.
-    pub fn save(&self, snapshot: &Snapshot, model: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    pub fn save(
+        &self,
+        snapshot: &Snapshot<impl Values>,
+        model: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
         let step = snapshot.state.reached.step;
         let saved =
             self.write_checkpoint(step, |path| model(path).and_then(|()| snapshot.write(path)));

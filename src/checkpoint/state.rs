@@ -13,6 +13,9 @@ pub struct State {
     pub run: Identity,
     /// Rows in a step, over all ranks.
     pub batch_rows: usize,
+    /// The mesh that it ran on, in words, unless that was one device.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<String>,
     /// The token budget, which decides the order of sums and so their last bits.
     pub micro_batch_tokens: usize,
     /// The `remat_policy` in use.
@@ -36,6 +39,9 @@ pub struct Reached {
     pub standing: Standing,
     /// What `eval_exact_match` found before training. It is only shown, so its form may change.
     pub first_answers: Value,
+    /// Whether this step's evaluation was put off until after the checkpoint, whose logs so lack it.
+    #[serde(default)]
+    pub owes_evaluation: bool,
 }
 
 /// Sums over the steps since the last row of metrics.

@@ -17,10 +17,29 @@ use crate::hub::write_atomically;
 /// Few enough to stay in a core's cache between their conversion and their writing.
 const ELEMENTS_AT_ONCE: usize = 1 << 16;
 
+/// A tensor to be written, which need not be in one piece or on this machine.
+pub trait Values: Clone {
+    /// Its shape.
+    fn dims(&self) -> &[usize];
+
+    /// Gives `take` all its elements in order, in any number of tensors.
+    fn for_each_part(&self, take: impl FnMut(&Tensor) -> Result<()>) -> Result<()>;
+}
+
+impl Values for Tensor {
+    fn dims(&self) -> &[usize] {
+        self.dims()
+    }
+
+    fn for_each_part(&self, mut take: impl FnMut(&Tensor) -> Result<()>) -> Result<()> {
+        take(self)
+    }
+}
+
 /// Writes `model.safetensors`, or shards of at most `shard_bytes` and their index.
 pub(super) fn write_sharded(
     folder: &Path,
-    tensors: &[(String, Tensor)],
+    tensors: &[(String, impl Values)],
     dtype: DType,
     shard_bytes: usize,
 ) -> Result<()> {
@@ -40,11 +59,11 @@ pub(super) fn write_sharded(
 }
 
 /// Cuts the tensors into runs of at most `shard_bytes`. A larger tensor is a run by itself.
-pub(super) fn shards(
-    tensors: &[(String, Tensor)],
+pub(super) fn shards<T: Values>(
+    tensors: &[(String, T)],
     dtype: DType,
     shard_bytes: usize,
-) -> Vec<&[(String, Tensor)]> {
+) -> Vec<&[(String, T)]> {
     let mut shards = Vec::new();
     let (mut start, mut filled) = (0, 0);
     for (index, (_, tensor)) in tensors.iter().enumerate() {
@@ -58,29 +77,29 @@ pub(super) fn shards(
     shards
 }
 
-fn bytes(tensor: &Tensor, dtype: DType) -> usize {
-    tensor.elem_count() * dtype.size_in_bytes()
+fn bytes(tensor: &impl Values, dtype: DType) -> usize {
+    tensor.dims().iter().product::<usize>() * dtype.size_in_bytes()
 }
 
 /// Writes one file, converting to `dtype` on the way.
 ///
 /// The safetensors crate's own writer needs each tensor's bytes whole, cannot report a failed
 /// conversion, and leaves a file that only its owner can read.
-pub(super) fn write(path: &Path, tensors: &[(String, Tensor)], dtype: DType) -> Result<()> {
+pub(super) fn write(path: &Path, tensors: &[(String, impl Values)], dtype: DType) -> Result<()> {
     write_atomically(path, |file| {
         let header = header(tensors, dtype)?;
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
-        tensors
-            .iter()
-            .try_for_each(|(_, tensor)| write_values(file, tensor, dtype))
+        tensors.iter().try_for_each(|(_, tensor)| {
+            tensor.for_each_part(|part| write_values(file, part, dtype))
+        })
     })
     .with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn header(tensors: &[(String, Tensor)], dtype: DType) -> Result<Vec<u8>> {
+fn header<T: Values>(tensors: &[(String, T)], dtype: DType) -> Result<Vec<u8>> {
     let mut end = 0;
-    let describe = |(name, tensor): &(String, Tensor)| {
+    let describe = |(name, tensor): &(String, T)| {
         let start = end;
         end += bytes(tensor, dtype);
         (

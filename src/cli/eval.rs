@@ -112,10 +112,10 @@ impl Args {
             self.settings.recipe.is_none(),
             "give a run or --recipe, not both"
         );
-        let trained = Sources::new().file(saved(&run))?.resolve()?;
+        let trained = RunFolder::settings_of(Path::new(&run))?;
         self.settings.settings.remove(0);
-        self.settings.config.insert(0, saved(&run));
-        let mut settings = self.settings.resolve()?;
+        let earlier = Sources::new().yaml(&saved(&run).to_string_lossy(), &trained.to_yaml()?)?;
+        let mut settings = self.settings.resolve_over(earlier)?;
         if settings.model_name_or_path == trained.model_name_or_path {
             (settings.model_name_or_path, settings.model_revision) = (run, None);
         }

@@ -10,7 +10,6 @@ mod push;
 mod recipe;
 mod report;
 mod settings;
-mod signals;
 mod tokenize;
 mod train;
 
@@ -20,6 +19,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::launch::{self, exit};
 
 #[derive(Parser)]
 #[command(name = "ft", version, about, max_term_width = 120)]
@@ -58,6 +59,9 @@ enum Command {
     Push(push::Args),
     /// Show the hardware and Hub access found, and test the tuned kernels
     Doctor,
+    /// One of the processes that `--devices` starts. Its number is there for `ps` to show
+    #[command(name = launch::RANK_COMMAND, hide = true)]
+    Rank { number: usize },
 }
 
 /// Runs the command that the process's arguments give.
@@ -75,11 +79,14 @@ pub fn main() -> ExitCode {
         Command::Export(args) => args.run(),
         Command::Push(args) => args.run(),
         Command::Doctor => doctor::run(),
+        Command::Rank { .. } => launch::supervised_rank().and_then(train::show),
     };
     match outcome {
         Err(error) if !error.is::<ReaderLeft>() => {
-            log::error!("{error:#}");
-            crate::launch::exit::status(&error).into()
+            if !error.is::<exit::Reported>() {
+                log::error!("{error:#}");
+            }
+            exit::status(&error).into()
         }
         _ => ExitCode::SUCCESS,
     }

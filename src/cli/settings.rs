@@ -30,11 +30,15 @@ pub(super) struct SettingsArgs {
 impl SettingsArgs {
     /// The recipe and its environment variables, then the files, then the command line.
     pub fn resolve(&self) -> Result<Settings> {
-        (self.sources().and_then(|sources| sources.resolve())).map_err(BadConfig::mark)
+        self.resolve_over(Sources::new())
     }
 
-    fn sources(&self) -> Result<Sources> {
-        let mut sources = Sources::new();
+    /// The same, over some earlier settings.
+    pub fn resolve_over(&self, earlier: Sources) -> Result<Settings> {
+        (self.add_to(earlier).and_then(|sources| sources.resolve())).map_err(BadConfig::mark)
+    }
+
+    fn add_to(&self, mut sources: Sources) -> Result<Sources> {
         if let Some(recipe) = self.recipe.as_deref().map(Recipe::named).transpose()? {
             sources = match self.debug {
                 true => sources.debug_recipe(recipe)?,

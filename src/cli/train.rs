@@ -2,12 +2,15 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 
 use super::settings::SettingsArgs;
-use super::signals::run_until_signal;
 use super::{outcome, print};
-use crate::{Trainer, launch::Place, settings::BadConfig, train::devices};
+use crate::{
+    Outcome,
+    launch::{self, Nodes, Place},
+    settings::BadConfig,
+};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -39,6 +42,10 @@ pub(super) struct Launch {
     #[arg(long, value_name = "N")]
     nodes: Option<NonZeroUsize>,
 
+    /// Run all the nodes as processes on this machine
+    #[arg(long)]
+    local: bool,
+
     /// The container image for a cluster
     #[arg(long, hide = true)]
     image: Option<String>,
@@ -48,19 +55,20 @@ impl Launch {
     pub fn run(&self, settings: &SettingsArgs) -> Result<()> {
         let settings = settings.resolve()?;
         let [devices_asked, nodes] = [self.devices, self.nodes].map(|n| n.map(NonZeroUsize::get));
-        let place = Place::detect(nodes).map_err(BadConfig::mark)?;
-        if place.is_none() && (nodes > Some(1) || self.image.is_some()) {
+        let place = (!self.local).then(|| Place::detect(nodes)).transpose();
+        let place = place.map_err(BadConfig::mark)?.flatten();
+        if place.is_none() && !self.local && (nodes > Some(1) || self.image.is_some()) {
             bail!("submitting to a cluster (--nodes 2, --image) is not built");
         }
         if self.dry_run {
             return print(settings.to_yaml()?);
         }
-        let count = devices(&settings, devices_asked)?.count;
-        ensure!(
-            count == 1 && place.is_none(),
-            "--devices {count} is not built"
-        );
-        settings.mesh(count).map_err(BadConfig::mark)?;
-        outcome::show(&run_until_signal(Trainer::new(settings)?)?)
+        let nodes = place.map_or(Nodes::Here(nodes.unwrap_or(1)), Nodes::Launched);
+        show(launch::train(settings, nodes, devices_asked)?)
     }
+}
+
+/// Prints the outcome, in the one process that has it.
+pub(super) fn show(outcome: Option<Outcome>) -> Result<()> {
+    outcome.iter().try_for_each(outcome::show)
 }

@@ -54,6 +54,11 @@ impl Coordinator {
     pub fn address(&self) -> SocketAddr {
         self.address
     }
+
+    /// What has ended the job, if anything has.
+    pub fn failure(&self) -> Option<Failure> {
+        lock(&self.shared.roll).failure.clone()
+    }
 }
 
 impl Drop for Coordinator {

@@ -247,6 +247,23 @@ impl World {
         self.decide(value, Ok)
     }
 
+    /// Gives every rank what `find` gives on rank 0, which alone runs it.
+    pub fn tell<T: Serialize + DeserializeOwned>(
+        &self,
+        find: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.decide((), |_| find())
+    }
+
+    /// Runs `work` on the first rank of each node, and then on the rest, who find its downloads.
+    pub fn first_on_each_node<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.local_rank() > 0 {
+            return self.barrier().and_then(|()| work());
+        }
+        let result = work()?;
+        self.barrier().map(|()| result)
+    }
+
     /// Waits until every rank has called it.
     pub fn barrier(&self) -> Result<()> {
         self.decide((), |_| Ok(()))

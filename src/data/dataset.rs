@@ -12,6 +12,7 @@ use super::disk::DiskList;
 use super::image::{Image, Prompt};
 use super::order::{Draw, Shuffle};
 use super::packing::Packed;
+use super::share::Share;
 use super::source::Origin;
 use super::store::{Span, Store};
 use super::tokens::{Visit, Windows};
@@ -79,7 +80,7 @@ pub struct Batch {
 
 /// One split, tokenised and waiting on disk. Clones share it.
 #[derive(Clone)]
-pub struct Dataset(pub(super) Arc<Split>);
+pub struct Dataset(pub(super) Arc<Split>, pub(super) Share);
 
 pub(super) struct Split {
     pub kept: Kept,
@@ -111,6 +112,16 @@ pub(super) struct Stored {
 }
 
 impl Dataset {
+    /// The same split, whose batches hold only one rank's examples.
+    pub fn dealt(self, share: Share) -> Self {
+        Self(self.0, share)
+    }
+
+    /// The part of each batch that it gives.
+    pub fn share(&self) -> Share {
+        self.1
+    }
+
     /// The rows in an epoch, which is what a batch size counts: examples, or packed rows.
     pub fn rows(&self) -> u64 {
         self.0.epoch_rows
@@ -160,7 +171,7 @@ impl Dataset {
         start: Position,
     ) -> impl Iterator<Item = Result<Batch>> + use<> {
         let (send, batches) = mpsc::sync_channel(READ_AHEAD);
-        let split = self.0.clone();
+        let Self(split, share) = self.clone();
         thread::spawn(move || {
             let mut position = split.wrap(start);
             loop {
@@ -175,7 +186,7 @@ impl Dataset {
                     ..position
                 });
                 if send
-                    .send(split.batch(range, Some(visit), position))
+                    .send(split.batch(range, Some(visit), share, position))
                     .is_err()
                 {
                     break;
@@ -193,7 +204,7 @@ impl Dataset {
                 epoch: 0,
                 row: range.end,
             });
-            self.0.batch(range, None, next)
+            self.0.batch(range, None, self.1, next)
         })
     }
 }
@@ -217,18 +228,24 @@ impl Split {
     }
 
     /// Some `rows` of the epoch that `visit` names, or else of the order in which they are stored.
-    fn batch(&self, rows: Range<u64>, visit: Option<Visit>, next: Position) -> Result<Batch> {
+    fn batch(
+        &self,
+        rows: Range<u64>,
+        visit: Option<Visit>,
+        share: Share,
+        next: Position,
+    ) -> Result<Batch> {
         let order = self.epoch_seed.zip(visit);
         let examples = match &self.kept {
             Kept::Examples(stored) => {
                 let shuffle = |(seed, visit): (u64, Visit)| {
                     Shuffle::new(self.stored_rows, seed, Draw::Epoch(visit.epoch))
                 };
-                stored.read(rows, order.map(shuffle))
+                stored.read(rows, order.map(shuffle), share)
             }
             Kept::Windows(windows, seed) => {
                 let once = seed.zip(visit.map(|visit| Visit { epoch: 0, ..visit }));
-                windows.read(rows, order.or(once))
+                windows.read(share.stretch(rows), order.or(once))
             }
         }?;
         Ok(Batch { examples, next })
@@ -236,7 +253,7 @@ impl Split {
 }
 
 impl Stored {
-    fn read(&self, rows: Range<u64>, order: Option<Shuffle>) -> Result<Vec<Example>> {
+    fn read(&self, rows: Range<u64>, order: Option<Shuffle>, share: Share) -> Result<Vec<Example>> {
         let mut spans = Vec::new();
         for row in rows {
             let row = [order, self.shuffle]
@@ -248,6 +265,7 @@ impl Stored {
                 None => spans.push(self.examples.get(row)?),
             }
         }
+        let spans = share.deal(spans, |span| span.len.into());
         self.store.examples(spans).into_iter().collect()
     }
 }

@@ -22,6 +22,7 @@ mod packing;
 mod prepare;
 mod row;
 mod shape;
+mod share;
 pub mod source;
 mod store;
 #[cfg(test)]
@@ -37,6 +38,7 @@ pub use dataset::{Batch, Dataset, Example, Position};
 pub use image::{Image, Processor, Prompt};
 pub use prepare::{Data, ModelLimits, Rows};
 pub use shape::IGNORED_LABEL;
+pub use share::Share;
 pub(crate) use tokenizer::QWEN_WORDS;
 pub use tokenizer::{Lesson, Tokenizer};
 pub use tokens::{Written, first_texts, write_shards};

@@ -14,6 +14,7 @@ use super::ingest::Ingest;
 use super::mixture::{self, Member};
 use super::order::{Draw, Shuffle};
 use super::packing::Packed;
+use super::share::Share;
 use super::store::{Cut, Span, Store, StoreWriter};
 use super::tokens::{Tokens, Windows};
 use crate::settings::{Packing, Sampling, Settings, Truncation};
@@ -75,6 +76,15 @@ impl Data {
         }
         let members = Member::for_training(&settings.data)?;
         Self::prepare_as(Role::Train, members, settings, tokenizer, limits)
+    }
+
+    /// The same data, whose batches hold only one rank's examples.
+    pub fn dealt(self, share: Share) -> Self {
+        Self {
+            train: self.train.dealt(share),
+            eval: self.eval.map(|eval| eval.dealt(share)),
+            ..self
+        }
     }
 
     /// The rows to evaluate, and whether they are chats. If there is a test split, no other is read.
@@ -330,14 +340,17 @@ impl Plan {
             self.name,
             self.multiple
         );
-        let dataset = Dataset(Arc::new(Split {
-            kept,
-            repeats: self.repeats,
-            epoch_seed: self.shuffles_each_epoch.then_some(self.seed),
-            epoch_rows: stored_rows - stored_rows % self.multiple,
-            counts: self.counts,
-            stored_rows,
-        }));
+        let dataset = Dataset(
+            Arc::new(Split {
+                kept,
+                repeats: self.repeats,
+                epoch_seed: self.shuffles_each_epoch.then_some(self.seed),
+                epoch_rows: stored_rows - stored_rows % self.multiple,
+                counts: self.counts,
+                stored_rows,
+            }),
+            Share::WHOLE,
+        );
         if dataset.longest_example() > self.context {
             log::warn!(
                 "max_length lets {} examples reach {} tokens, past the model's context of {}",

@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 use crate::checkpoint::{Card, RunFolder, check_base};
 use crate::data::Tokenizer;
 use crate::hub::ModelFiles;
-use crate::settings::Sources;
 
 pub(super) struct Source {
     pub files: ModelFiles,
@@ -64,7 +63,7 @@ impl Source {
         {
             return ModelFiles::open(own, None).map(Some);
         }
-        let settings = Sources::new().file(file)?.resolve_without_data()?;
+        let settings = RunFolder::settings_of(file.parent().unwrap_or(&self.path))?;
         let name = settings.model_name_or_path;
         let revision = self.card.commit.clone().or(settings.model_revision);
         ModelFiles::open(&name, revision.as_deref())

@@ -237,3 +237,73 @@ fn first_host(list: &str) -> String {
     }
     host
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(flag: Option<usize>, variables: &str) -> String {
+        let get = |name: &str| {
+            let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.find_map(|(known, value)| (known == name).then(|| value.to_owned()))
+        };
+        match Place::read(flag, &get) {
+            Ok(Some(it)) => format!(
+                "{:?} on {} of {} at {}",
+                it.role, it.node, it.nodes, it.coordinator
+            ),
+            Ok(None) => "no job".into(),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn each_launchers_variables_give_a_place() {
+        let torchrun =
+            "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=29500";
+        let agent = format!("{torchrun} TORCHELASTIC_USE_AGENT_STORE=True");
+        let batch =
+            "SLURM_JOB_ID=31234 SLURM_PROCID=1 SLURM_NNODES=2 SLURM_JOB_NODELIST=gpu-[07-09,12]x,b";
+        let tasks = |count| format!("{batch} SLURM_STEP_NUM_TASKS={count}");
+        let pods = "NNODES=4 WORLD_SIZE=32 JOB_COMPLETION_INDEX=1 FT_COORDINATOR=a.b";
+        let slices = format!("{pods} FT_JOB_INDEX=1 FT_NODES_PER_JOB=2");
+        for (flag, variables, expected) in [
+            (Some(2), "", "no job"),
+            (None, "JOB_COMPLETION_INDEX=3", "no job"),
+            (Some(2), batch, "no job"),
+            (
+                None,
+                torchrun,
+                "Rank { rank: 5, size: 8 } on 1 of 2 at a:29500",
+            ),
+            (None, &agent, "at a:29501"),
+            (Some(2), &tasks(2), "Node on 1 of 2 at gpu-07x:21234"),
+            (None, &tasks(8), "Rank { rank: 1, size: 8 } on 0 of 2"),
+            (None, pods, "Node on 1 of 4 at a.b:6002"),
+            (None, &slices, "Node on 3 of 4"),
+            (
+                Some(2),
+                "FT_NODE_RANK=0 FT_COORDINATOR=fd00::1",
+                "at [fd00::1]:6002",
+            ),
+            (
+                Some(2),
+                "FT_NODE_RANK=0 FT_COORDINATOR=[fd00::1]:7",
+                "at [fd00::1]:7",
+            ),
+            (Some(3), pods, "--nodes 3 contradicts"),
+            (Some(2), "FT_NODE_RANK=2", "node 2 of 2"),
+            (Some(2), "FT_NODE_RANK=one", "FT_NODE_RANK=one is not"),
+            (Some(2), "FT_NODE_RANK=1", "FT_COORDINATOR is not set"),
+            (Some(2), "FT_COORDINATOR=a", "FT_NODE_RANK is not set"),
+            (
+                Some(2),
+                "FT_NODE_RANK=1 FT_COORDINATOR=a:b",
+                "no usable port",
+            ),
+        ] {
+            let found = read(flag, variables);
+            assert!(found.contains(expected), "{variables}: {found}");
+        }
+    }
+}

@@ -12,8 +12,23 @@ pub const BAD_CONFIG: u8 = 2;
 /// The run was asked to stop and saved a checkpoint: 128 + SIGTERM. After Ctrl-C it is 130.
 pub const INTERRUPTED: u8 = 143;
 
+/// The error of a job whose end has been logged already, with its status.
+#[derive(Debug)]
+pub struct Reported(pub u8);
+
+impl std::fmt::Display for Reported {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "the job ended with status {}", self.0)
+    }
+}
+
+impl std::error::Error for Reported {}
+
 /// The status that an error ends the process with.
 pub fn status(error: &anyhow::Error) -> u8 {
+    if let Some(&Reported(status)) = error.downcast_ref() {
+        return status;
+    }
     match cause(error) {
         Cause::BadConfig => BAD_CONFIG,
         Cause::Error | Cause::Lost => FAILED,

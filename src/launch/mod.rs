@@ -1,6 +1,14 @@
 //! Starts the ranks of a job, here or on a cluster.
 
+mod agreement;
 mod environment;
 pub mod exit;
+mod local;
+mod rank;
+mod secret;
+mod signals;
+mod supervisor;
 
 pub use environment::{Place, Role, variable};
+pub use local::{Nodes, train};
+pub use supervisor::{RANK_COMMAND, supervised_rank};

@@ -1,6 +1,6 @@
 //! Prints `ft`'s log records on standard error, around any progress bar.
 
-use std::io;
+use std::{cell::Cell, io};
 
 use console::{Term, style};
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -12,11 +12,21 @@ pub fn log_to_stderr() {
     }
 }
 
+thread_local! {
+    static LIMIT: Cell<LevelFilter> = const { Cell::new(LevelFilter::Trace) };
+}
+
+/// Drops this thread's records below a level, so that ranks do not all say the same.
+pub fn limit_thread(level: LevelFilter) {
+    LIMIT.set(level);
+}
+
 struct Logger;
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.target().split("::").next() == Some(env!("CARGO_CRATE_NAME"))
+        metadata.level() <= LIMIT.get()
+            && metadata.target().split("::").next() == Some(env!("CARGO_CRATE_NAME"))
     }
 
     fn log(&self, record: &Record) {

@@ -13,7 +13,7 @@ mod tensorboard;
 mod times;
 
 pub use history::History;
-pub use logger::log_to_stderr;
+pub use logger::{limit_thread, log_to_stderr};
 pub use memory::peak_memory;
 pub use metrics::{EvalRow, Metrics, Row, TrainRow};
 pub use page::{PAGE, Run, write_page, write_report};

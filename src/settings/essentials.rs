@@ -48,6 +48,11 @@ impl Essentials {
         self.changes(now, |name, value| !among(SOURCES, name) || is_made(value))
     }
 
+    /// Whether these settings give the same rows in a step.
+    pub fn has_batch_of(&self, settings: &Settings) -> bool {
+        self.0.get(BATCH) == Some(&settings.batch_rows().into())
+    }
+
     /// A line for each changed key that names the model or the data.
     pub fn source_changes(&self, now: &Self) -> Vec<String> {
         self.changes(now, |name, _| among(SOURCES, name))
@@ -63,8 +68,18 @@ impl Essentials {
         };
         let change = |(name, after): (&String, &Value)| {
             let before = self.0.get(name).or(defaults.0.get(name))?;
-            (before != after && counts(name, after))
-                .then(|| format!("{name} was {}, and is now {}", show(before), show(after)))
+            let whose = if name == BATCH {
+                "the batch of devices × "
+            } else {
+                ""
+            };
+            (before != after && counts(name, after)).then(|| {
+                format!(
+                    "{whose}{name} was {}, and is now {}",
+                    show(before),
+                    show(after)
+                )
+            })
         };
         now.0.iter().filter_map(change).collect()
     }

@@ -29,6 +29,16 @@ impl Settings {
         Ok(Mesh { data, fsdp, tensor })
     }
 
+    /// The settings that give one device the batches of `replicas` devices with different examples.
+    /// All that counts rows works from these, so it is the same on any mesh.
+    pub fn for_whole_job(&self, replicas: usize) -> Self {
+        Self {
+            per_device_train_batch_size: self.per_device_train_batch_size.saturating_mul(replicas),
+            per_device_eval_batch_size: self.per_device_eval_batch_size.saturating_mul(replicas),
+            ..self.clone()
+        }
+    }
+
     /// How long ranks bear with each other.
     pub fn timeouts(&self) -> Timeouts {
         let seconds = |seconds: f64| Duration::from_secs_f64(seconds.clamp(0.001, 1e9));

@@ -14,6 +14,7 @@ mod key;
 mod kind;
 mod mesh;
 mod overrides;
+mod paths;
 mod preset;
 mod print;
 mod sentences;

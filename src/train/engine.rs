@@ -44,9 +44,7 @@ pub fn devices(settings: &Settings, asked: Option<usize>) -> Result<Devices> {
 /// This rank's backend. It may renumber the ranks, so it is made before anything uses their numbers.
 pub fn backend(settings: &Settings, world: &mut World) -> Result<Box<dyn Backend>> {
     Ok(match settings.backend {
-        settings::Backend::Auto | settings::Backend::Cpu => {
-            Box::new(Native::new()?.in_world(world.clone()))
-        }
+        settings::Backend::Auto | settings::Backend::Cpu => Box::new(Native::for_rank(world)?),
         settings::Backend::Reference => {
             Box::new(Reference::new(Device::Cpu).in_world(world.clone()))
         }
@@ -56,6 +54,8 @@ pub fn backend(settings: &Settings, world: &mut World) -> Result<Box<dyn Backend
 pub struct Engine {
     pub model: Model,
     pub backend: Box<dyn Backend>,
+    /// The other ranks of the model's mesh.
+    pub world: World,
     /// If set, it is told the time of every op.
     pub profile: Option<Profile>,
     programs: Vec<(Task, Pass, Program)>,
@@ -77,11 +77,18 @@ impl Engine {
         Ok(Self {
             model,
             backend,
+            world: World::alone(),
             profile: None,
             programs: Vec::new(),
             positions: 0,
             cache: None,
         })
+    }
+
+    /// The same, as one rank of a job.
+    pub fn in_world(mut self, world: &World) -> Self {
+        self.world = world.clone();
+        self
     }
 
     /// Makes ready for examples of up to this many tokens.

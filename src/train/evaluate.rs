@@ -2,14 +2,8 @@
 
 use anyhow::Result;
 
-use super::{
-    engine::Engine,
-    learner::{Score, score},
-    micro_batch::{self, split},
-    programs::Task,
-};
+use super::{engine::Engine, learner::Score, programs::Task};
 use crate::{
-    backend::{Feeds, Program},
     data::{Dataset, Example, Message, Tokenizer},
     report::Sample,
     settings::Settings,
@@ -28,7 +22,7 @@ impl Score {
         mut measure: impl FnMut(&[Example]) -> Result<Self>,
     ) -> Result<Self> {
         let mut total = Self::default();
-        for batch in data.in_order(rows_at_once(data)) {
+        for batch in data.in_order(rows_at_once(data) * data.share().of) {
             total += measure(&batch?.examples)?;
         }
         Ok(total)
@@ -36,30 +30,19 @@ impl Score {
 }
 
 impl Engine {
-    /// The program that does a task on a micro-batch, and its feeds.
-    pub fn prepare(
-        &mut self,
-        task: Task,
-        group: &[&Example],
-        step_key: u32,
-    ) -> Result<(Program, Feeds)> {
-        let (size, feeds) = micro_batch::feeds(&self.model.decoder, group, step_key)?;
-        Ok((self.program(task, size)?, feeds))
-    }
-
-    /// Scores the examples' targets, with no dropout and at most `budget` tokens at a time.
+    /// Scores the targets of all ranks' examples, with no dropout and at most `budget` tokens at a time.
     pub fn evaluate(
         &mut self,
         examples: &[Example],
         budget: usize,
         smoothing: f32,
     ) -> Result<Score> {
-        let mut total = Score::default();
-        for group in split(examples, self.model.budget(budget)) {
-            let (program, feeds) = self.prepare(Task::Evaluate { smoothing }, &group, 0)?;
-            total += score(&group, &self.run(program, &feeds)?)?;
+        let (round, mut outputs) = (self.round(examples, budget)?, Vec::new());
+        for batch in &round.micro_batches {
+            let (program, feeds) = self.prepare(Task::Evaluate { smoothing }, batch, 0)?;
+            outputs.push(self.run(program, &feeds)?);
         }
-        Ok(total)
+        self.score(&round, &outputs)
     }
 
     /// Continues each of `sample_prompts`, as a user's message if the data is chats.

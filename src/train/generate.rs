@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{Device, Tensor};
 
 use super::{
     engine::Engine,
-    micro_batch::{Tokens, bucket, indivisible_at},
+    micro_batch::{Size, Tokens, indivisible_at},
     programs::{PICKS, Task},
     sampler::{Sampler, Sampling},
 };
@@ -92,13 +92,6 @@ impl Held {
     }
 }
 
-/// A cache of this many parts, each with room for a sequence, and rows for a run's padding.
-fn cache(parts: usize, room: usize) -> Cache {
-    Cache {
-        rows: parts * room + (room / 32).max(16),
-    }
-}
-
 /// A sequence being generated.
 struct Sequence {
     prompt: usize,
@@ -144,7 +137,7 @@ impl Engine {
         self.reach(room)?;
         // Taken out, so that an error partway leaves no claim about the cache.
         let mut cached = std::mem::take(&mut contents.0);
-        if !self.hold(cache(parts, room))? || cached.len() != parts {
+        if !self.hold_parts(parts, room)? || cached.len() != parts {
             cached = vec![Held::default(); parts];
         }
 
@@ -166,7 +159,7 @@ impl Engine {
             if active.iter().zip(&cached).any(outgrown) {
                 room *= 2;
                 self.reach(room)?;
-                self.hold(cache(parts, room))?;
+                self.hold_parts(parts, room)?;
                 cached.iter_mut().for_each(|held| held.read = 0);
             }
             let (mut run, mut picks, mut picked_parts) =
@@ -199,11 +192,18 @@ impl Engine {
             // A vocabulary may be padded with ids that stand for nothing.
             let logits = self.predict(run, picks, parts * room)?;
             let logits = logits.narrow(1, 0, tokenizer.vocabulary().min(logits.dim(1)?))?;
-            for (row, part) in picked_parts.into_iter().enumerate() {
+            // Rank 0 chooses, since ranks whose logits differ in a last bit would part ways.
+            let chosen: Vec<u32> = self.world.tell(|| {
+                let choose = |(row, &part): (usize, &usize)| {
+                    let sequence = active[part].as_mut().context("an idle part was picked")?;
+                    sequence.sampler.sample(&logits.get(row)?)
+                };
+                picked_parts.iter().enumerate().map(choose).collect()
+            })?;
+            for (part, token) in picked_parts.into_iter().zip(chosen) {
                 let Some(sequence) = &mut active[part] else {
                     continue;
                 };
-                let token = sequence.sampler.sample(&logits.get(row)?)?;
                 let tokens = &mut cached[part].sequence.input_ids;
                 let stops = stop_tokens.contains(&token);
                 if !stops {
@@ -237,7 +237,7 @@ impl Engine {
             },
         )?;
         // Training goes on, and has planned for no cache.
-        self.hold(cache(1, 1))?;
+        self.hold_parts(1, 1)?;
         answers.iter().map(|ids| tokenizer.decode(ids)).collect()
     }
 
@@ -247,7 +247,7 @@ impl Engine {
         self.check_prompt(&sequence)?;
         let room = sequence.input_ids.len().next_power_of_two();
         self.reach(room)?;
-        self.hold(cache(1, room))?;
+        self.hold_parts(1, room)?;
         let (mut held, mut pieces) = (Held { sequence, read: 0 }, Vec::new());
         while !held.is_read() {
             let (mut run, piece) = (Tokens::default(), held.take(0));
@@ -258,11 +258,21 @@ impl Engine {
         Ok(Tensor::cat(&pieces, 0)?)
     }
 
+    /// Holds a cache of this many parts, each with room for a sequence, and rows for a run's padding.
+    fn hold_parts(&mut self, parts: usize, room: usize) -> Result<bool> {
+        let longest_run = room.max(RUN_TOKENS);
+        let padding = self.model.buckets.round(longest_run + 1) - longest_run;
+        self.hold(Cache {
+            rows: parts * room + padding,
+        })
+    }
+
     /// Reads tokens into the cache, and gives the logits of those picked.
     fn predict(&mut self, run: Tokens, mut picks: Vec<u32>, spare_row: usize) -> Result<Tensor> {
-        let ((size, mut feeds), wanted) =
-            (run.finish(&self.model.decoder, spare_row)?, picks.len());
-        picks.resize(bucket(wanted), 0);
+        let (buckets, wanted) = (self.model.buckets, picks.len());
+        let size = Size::new(buckets.round(run.len()), run.size().images);
+        let mut feeds = run.finish(&self.model.decoder, size, spare_row)?;
+        picks.resize(buckets.round(wanted), 0);
         let program = self.program(Task::Predict { picks: picks.len() }, size)?;
         feeds.insert(PICKS, Tensor::new(picks, &Device::Cpu)?);
         let logits = self.run(program, &feeds)?[0].narrow(0, 0, wanted)?;

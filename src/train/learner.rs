@@ -1,22 +1,20 @@
 //! One optimiser step, and one evaluation.
 
-use std::ops::AddAssign;
+use std::{collections::HashSet, ops::AddAssign};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use candle_core::{Device, Tensor};
 
 use super::{
     engine::{Engine, zeros},
-    micro_batch::{Size, split, targets},
     plan::Plan,
     programs::{LOSS_WEIGHT, Task},
+    round::Round,
 };
 use crate::{
     backend::{Feeds, NonFinite, Probe, Program},
-    checkpoint::Checkpoint,
     data::Example,
-    graph::random,
-    nn::Parameter,
+    graph::{Mesh, random},
     ops::AdamW,
     optim::Optimizer,
     settings::Settings,
@@ -91,137 +89,118 @@ impl Learner {
         };
         // The largest program comes first, so that the others fit in its memory.
         learner.engine.admit(plan.longest_example)?;
-        let largest = learner.budget().bucket();
-        learner.engine.program(learner.accumulation(), largest)?;
+        let model = &learner.engine.model;
+        let largest = model.budget(plan.micro_batch_tokens).bucket(model.buckets);
+        learner
+            .engine
+            .program(learner.accumulation(true), largest)?;
         Ok(learner)
     }
 
-    /// Takes a checkpoint's trained weights.
-    pub fn load_parameters(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let Engine { model, backend, .. } = &mut self.engine;
-        for Parameter { name, shape, .. } in model.trainable() {
-            backend.put(name, checkpoint.parameter(name, &shape.dims)?)?;
-        }
-        Ok(())
-    }
-
-    /// Takes a checkpoint's moments.
-    pub fn load_moments(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let Engine { model, backend, .. } = &mut self.engine;
-        for parameter in model.trainable() {
-            let [_, names @ ..] = Optimizer::state_names(parameter);
-            let moments = checkpoint.moments(&parameter.name, &parameter.shape.dims)?;
-            (names.iter().zip(moments)).try_for_each(|(name, moment)| backend.put(name, moment))?;
-        }
-        Ok(())
-    }
-
-    fn budget(&self) -> Size {
-        self.engine.model.budget(self.plan.micro_batch_tokens)
-    }
-
-    fn accumulation(&self) -> Task {
+    fn accumulation(&self, is_last: bool) -> Task {
         Task::Accumulate {
             smoothing: self.smoothing,
             remat: self.plan.remat,
-            last: false,
+            // One rank has nothing to sum, and needs no second program.
+            last: is_last && self.engine.model.mesh != Mesh::ALONE,
         }
     }
 
-    /// Takes the step of this number, counted from one. Gives its score and its gradient norm.
+    /// Takes the step of this number, counted from one, on this rank's share of its examples.
+    /// Gives the whole step's score and its gradient norm.
     ///
-    /// If the loss or a gradient is not finite, it fails with the weights as they were.
+    /// If a gradient is not finite, it fails with the weights as they were.
     pub fn step(&mut self, step: usize, examples: &[Example], rate: f64) -> Result<(Score, f64)> {
-        let score = self.accumulate(step, examples)?;
-        let norm = self
-            .engine
-            .run(self.update, &self.optimizer.feeds(step, rate)?)?[0]
-            .to_scalar::<f32>()?;
-        if !norm.is_finite() {
-            let groups = split(examples, self.budget());
-            return Err(self.diagnose(step, "gradient", &groups, score.targets));
+        let round = self.engine.round(examples, self.plan.micro_batch_tokens)?;
+        // Reading an output waits for the device, so all is launched first.
+        let outputs = self.launch(step, &round)?;
+        let norm = (self.engine).run(self.update, &self.optimizer.feeds(step, rate)?)?;
+        let (score, norm) = (
+            self.engine.score(&round, &outputs)?,
+            norm[0].to_scalar::<f32>()?,
+        );
+        if !score.loss.is_finite() {
+            let is_at_fault =
+                |outputs: &Vec<Tensor>| Ok(!outputs[0].to_scalar::<f32>()?.is_finite());
+            let suspects = outputs
+                .iter()
+                .map(is_at_fault)
+                .collect::<Result<Vec<_>>>()?;
+            bail!(self.diagnose(step, "loss", &round, &suspects)?);
+        } else if !norm.is_finite() {
+            bail!(self.diagnose(step, "gradient", &round, &vec![true; outputs.len()])?);
         }
         Ok((score, norm.into()))
     }
 
-    /// Adds to each parameter's gradient that of the mean loss over all the examples' targets.
+    /// The first half of a step, which leaves its gradients to be looked at.
+    #[cfg(test)]
     pub fn accumulate(&mut self, step: usize, examples: &[Example]) -> Result<Score> {
-        let (mut total, step_targets) = (Score::default(), examples.iter().map(targets).sum());
-        for group in split(examples, self.budget()) {
-            let (program, feeds) = self.prepare(self.accumulation(), step, &group, step_targets)?;
-            let score = score(&group, &self.engine.run(program, &feeds)?)?;
-            if !score.loss.is_finite() {
-                return Err(self.diagnose(step, "loss", &[group], step_targets));
-            }
-            total += score;
-        }
-        Ok(total)
+        let round = self.engine.round(examples, self.plan.micro_batch_tokens)?;
+        let outputs = self.launch(step, &round)?;
+        self.engine.score(&round, &outputs)
+    }
+
+    /// Adds to each parameter's gradient that of the mean loss over all the round's targets.
+    fn launch(&mut self, step: usize, round: &Round) -> Result<Vec<Vec<Tensor>>> {
+        let launch = |index| {
+            let (program, feeds) = self.prepare(step, round, index)?;
+            self.engine.run(program, &feeds)
+        };
+        (0..round.micro_batches.len()).map(launch).collect()
     }
 
     pub fn evaluate(&mut self, examples: &[Example]) -> Result<Score> {
         (self.engine).evaluate(examples, self.plan.micro_batch_tokens, self.smoothing)
     }
 
-    fn prepare(
-        &mut self,
-        task: Task,
-        step: usize,
-        group: &[&Example],
-        step_targets: usize,
-    ) -> Result<(Program, Feeds)> {
+    fn prepare(&mut self, step: usize, round: &Round, index: usize) -> Result<(Program, Feeds)> {
+        let task = self.accumulation(index + 1 == round.micro_batches.len());
         let step_key = random::key(&[self.seed, step as u64]);
-        let (program, mut feeds) = self.engine.prepare(task, group, step_key)?;
+        let (program, mut feeds) =
+            (self.engine).prepare(task, &round.micro_batches[index], step_key)?;
         feeds.insert(
             LOSS_WEIGHT,
-            Tensor::new((step_targets as f32).recip(), &Device::Cpu)?,
+            Tensor::new((round.targets as f32).recip(), &Device::Cpu)?,
         );
         Ok((program, feeds))
     }
 
-    /// Runs micro-batches again, watching each op, to say where a NaN or an infinity began.
+    /// Runs the micro-batches again on all ranks, watching each op, and says where a NaN or an
+    /// infinity began. It spreads from rank to rank, so only those among `suspects` are blamed.
     fn diagnose(
         &mut self,
         step: usize,
         what: &str,
-        groups: &[Vec<&Example>],
-        step_targets: usize,
-    ) -> anyhow::Error {
-        let mut watch = |group: &[&Example]| {
-            let (program, feeds) = self.prepare(self.accumulation(), step, group, step_targets)?;
-            self.engine.backend.run(program, &feeds, Probe::NonFinite)
-        };
-        let found = groups
-            .iter()
-            .find_map(|group| Some((group.clone(), watch(group).err()?)));
-        let (rows, cause) = match found {
-            Some((group, error)) => match error.downcast::<NonFinite>() {
-                Ok(first) => (group, first.to_string()),
-                Err(other) => return other,
-            },
-            None => (groups.concat(), "the gradient's norm overflowed".into()),
-        };
-        let rows: Vec<String> = rows
-            .iter()
-            .map(|example| example.origin.to_string())
-            .collect();
-        anyhow!(
-            "step {step} stopped before its update, because its {what} is not finite: {cause}, on \
+        round: &Round,
+        suspects: &[bool],
+    ) -> Result<String> {
+        let (mut cause, mut rows) = (None, Vec::new());
+        for (index, batch) in round.micro_batches.iter().enumerate() {
+            let (program, feeds) = self.prepare(step, round, index)?;
+            let first = match self.engine.backend.run(program, &feeds, Probe::NonFinite) {
+                Ok(_) => None,
+                Err(error) => Some(error.downcast::<NonFinite>()?.to_string()),
+            };
+            let own = Vec::from_iter(batch.examples.iter().map(|it| it.origin.to_string()));
+            let ranks = (self.engine.world).exchange((first.filter(|_| suspects[index]), own))?;
+            let (found, sound): (Vec<_>, Vec<_>) = ranks.into_iter().partition(|it| it.0.is_some());
+            if let Some((first, _)) = found.first() {
+                cause = first.clone();
+                rows = found.into_iter().flat_map(|(_, rows)| rows).collect();
+                break;
+            }
+            rows.extend(sound.into_iter().flat_map(|(_, rows)| rows));
+        }
+        // The ranks of a tensor group name the same rows.
+        let mut named = HashSet::new();
+        rows.retain(|row| named.insert(row.clone()));
+        Ok(format!(
+            "step {step} stopped before its update, because its {what} is not finite: {}, on \
              the rows {}. If the loss was rising, lower learning_rate; at the first step, the \
              model's own weights are at fault",
+            cause.unwrap_or("the gradient's norm overflowed".into()),
             rows.join(", ")
-        )
+        ))
     }
-}
-
-/// What a program's outputs say of its micro-batch.
-pub fn score(group: &[&Example], outputs: &[Tensor]) -> Result<Score> {
-    let (loss, correct) = (
-        outputs[0].to_scalar::<f32>()?.into(),
-        outputs[1].to_scalar::<f32>()?.into(),
-    );
-    Ok(Score {
-        loss,
-        correct,
-        targets: group.iter().map(|example| targets(example)).sum(),
-    })
 }

@@ -1,27 +1,20 @@
 //! Cuts a step's examples into micro-batches, and lays each out as one flat run of tokens.
 
-use std::{cmp::Reverse, collections::BinaryHeap, ops::Range, sync::Arc};
+use std::{cmp::Reverse, collections::BinaryHeap, iter::repeat_n, ops::Range, sync::Arc};
 
 use anyhow::{Context, Result};
 use candle_core::{Device, Tensor};
+use serde::{Deserialize, Serialize};
 
 use super::programs::TARGETS;
 use crate::{
-    backend::Feeds,
+    backend::{Buckets, Feeds},
     data::{Example, Prompt},
     graph::random,
     models::{Decoder, DecoderConfig, config::VisionFamily},
     nn::{Rows, feed},
     ops::HeadLoss,
 };
-
-/// The token count of the program that holds this many. It is under 16 more, or 3% of a long run.
-pub fn bucket(tokens: usize) -> usize {
-    match tokens {
-        0..16 => tokens.next_power_of_two(),
-        _ => tokens.next_multiple_of((tokens.next_power_of_two() / 64).max(16)),
-    }
-}
 
 /// The number of an example's tokens that are predicted.
 pub fn targets(example: &Example) -> usize {
@@ -47,7 +40,7 @@ pub fn indivisible_at(bidirectional: &[Range<usize>], at: usize) -> Option<&Rang
 }
 
 /// How much a program holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Size {
     pub tokens: usize,
     pub images: usize,
@@ -83,12 +76,33 @@ impl Size {
         }
     }
 
+    /// What these examples take together.
+    pub fn total(examples: &[&Example]) -> Self {
+        let sizes = examples.iter().map(|example| Self::of(example));
+        sizes.fold(Self::default(), Self::plus)
+    }
+
+    /// The least that holds each of these. Where pictures are lacking, blank ones take a spare token.
+    pub fn holding(sizes: &[Self]) -> Self {
+        let most = |field: &dyn Fn(&Self) -> usize| sizes.iter().map(field).max().unwrap_or(0);
+        let images = most(&|size| size.images);
+        Self {
+            tokens: most(&|size| size.tokens + usize::from(size.images < images)),
+            images,
+            targets: most(&|size| size.targets),
+        }
+    }
+
     /// The size of the program that holds this much.
-    pub fn bucket(self) -> Self {
-        let tokens = bucket(self.tokens);
+    pub fn bucket(self, buckets: Buckets) -> Self {
+        let tokens = buckets.round(self.tokens);
         // Targets are counted in eighths of the tokens, since each count is another program.
         let unit = tokens.div_ceil(8).next_multiple_of(16);
         let targets = self.targets.max(1).next_multiple_of(unit);
+        let targets = match buckets == Buckets::POWERS_OF_TWO {
+            true => targets.next_power_of_two(),
+            false => targets,
+        };
         Self {
             tokens,
             targets: targets.min(tokens),
@@ -97,9 +111,9 @@ impl Size {
     }
 }
 
-/// Groups examples into few, even micro-batches within the budget. An example is never divided,
-/// and one with no target is left out.
-pub fn split(examples: &[Example], budget: Size) -> Vec<Vec<&Example>> {
+/// Groups examples into few, even micro-batches within the budget: `at_least` of them, if there are
+/// that many examples. An example is never divided, and one with no target is left out.
+pub fn split(examples: &[Example], budget: Size, at_least: usize) -> Vec<Vec<&Example>> {
     let mut longest_first: Vec<(Size, &Example)> = examples
         .iter()
         .map(|example| (Size::of(example), example))
@@ -109,7 +123,7 @@ pub fn split(examples: &[Example], budget: Size) -> Vec<Vec<&Example>> {
     let total = (longest_first.iter()).fold(Size::default(), |sum, &(size, _)| sum.plus(size));
     let fewest =
         (total.tokens.div_ceil(budget.tokens)).max(total.images.div_ceil(budget.images.max(1)));
-    let mut groups = vec![Vec::new(); fewest.min(longest_first.len())];
+    let mut groups = vec![Vec::new(); fewest.max(at_least).min(longest_first.len())];
     let mut lightest: BinaryHeap<_> = (0..groups.len())
         .map(|group| Reverse((Size::default(), group)))
         .collect();
@@ -184,10 +198,15 @@ impl Tokens {
         }
     }
 
-    /// Fills the bucket with a sequence that no one else sees, whose keys start at `spare_key`.
-    /// Gives the size and the feeds.
-    pub fn finish(mut self, decoder: &Decoder, spare_key: usize) -> Result<(Size, Feeds)> {
-        let (real, tokens) = (self.len(), bucket(self.len()));
+    /// The tokens and pictures so far.
+    pub fn size(&self) -> Size {
+        Size::new(self.len(), self.pictures.len())
+    }
+
+    /// Fills a program of this size with a sequence that no one else sees, whose keys start at
+    /// `spare_key`, and with blank pictures. Gives the feeds.
+    pub fn finish(mut self, decoder: &Decoder, size: Size, spare_key: usize) -> Result<Feeds> {
+        let (real, tokens) = (self.len(), size.tokens);
         let padding = Prompt::from(vec![0; tokens - real]);
         self.push(&decoder.config, &padding, 0..tokens - real, spare_key);
         self.positions[real..].fill(0);
@@ -200,19 +219,24 @@ impl Tokens {
                 Tensor::from_slice(self.spans.as_flattened(), (tokens, 3), &Device::Cpu)?,
             ),
         ]);
-        let images = self.pictures.len();
-        if images > 0 {
+        if size.images > 0 {
             let vision = (decoder.vision.as_ref()).context("this model does not read pictures")?;
-            let pictures: Vec<&[f32]> = self.pictures.iter().map(|pixels| &**pixels).collect();
+            let blanks = size.images - self.pictures.len();
+            let blank = vec![0.0; blanks.min(1) * 3 * vision.config.tower.image_size.pow(2)];
+            let mut pictures: Vec<&[f32]> = self.pictures.iter().map(|pixels| &**pixels).collect();
+            pictures.resize(size.images, &blank);
+            // They all land on the last token, which nothing attends to, so they get no gradient.
+            let rows = repeat_n(tokens as u32 - 1, blanks * vision.config.tokens());
+            self.picture_rows.extend(rows);
             feeds.extend(vision.feeds(&pictures, &self.picture_rows)?);
         }
-        Ok((Size::new(tokens, images), feeds))
+        Ok(feeds)
     }
 }
 
-/// The size and the feeds of a micro-batch. Dropout is keyed by `step_key`, the example and the
-/// position, and so not by how the step was split.
-pub fn feeds(decoder: &Decoder, examples: &[&Example], step_key: u32) -> Result<(Size, Feeds)> {
+/// The feeds of a micro-batch, for a program of this size. Dropout is keyed by `step_key`, the
+/// example and the position, and so not by how the step was split.
+pub fn feeds(decoder: &Decoder, examples: &[&Example], size: Size, step_key: u32) -> Result<Feeds> {
     let (mut run, mut targets) = (Tokens::default(), Vec::new());
     let (mut token_keys, mut patch_keys) = (Vec::new(), Vec::new());
     let patches = (decoder.config.vision.as_ref()).map_or(0, |vision| vision.tower.patches());
@@ -236,18 +260,14 @@ pub fn feeds(decoder: &Decoder, examples: &[&Example], step_key: u32) -> Result<
         };
         targets.extend((1..=tokens).map(target));
     }
-    let (size, mut feeds) = run.finish(decoder, targets.len())?;
+    let mut feeds = run.finish(decoder, size, targets.len())?;
+    patch_keys.resize(size.images * patches, 0);
     token_keys.resize(size.tokens, 0);
     let mut rows: Vec<u32> = (0..)
         .zip(&targets)
         .filter(|&(_, &id)| id != HeadLoss::IGNORED)
         .map(|(row, _)| row)
         .collect();
-    let size = Size {
-        targets: rows.len(),
-        ..size
-    }
-    .bucket();
     if size.targets < size.tokens {
         targets.retain(|&id| id != HeadLoss::IGNORED);
     }
@@ -264,5 +284,5 @@ pub fn feeds(decoder: &Decoder, examples: &[&Example], step_key: u32) -> Result<
     ] {
         feeds.insert(name, Tensor::new(numbers, &Device::Cpu)?);
     }
-    Ok((size, feeds))
+    Ok(feeds)
 }

@@ -1,8 +1,9 @@
 //! Training, evaluation and generation.
 //!
-//! [`Trainer`] gets a run ready, and `training` is the only loop. It tells `observer` what happens
-//! and has `saver` write checkpoints. Beneath it, `learner` takes one optimiser step at a time,
-//! and `engine` compiles and runs the programs that `programs` builds from a model.
+//! [`Trainer`] has `setup` get a run ready, and `training` is the only loop. It tells `observer`
+//! what happens and has `saver` write checkpoints. Beneath it, `learner` takes one optimiser step at
+//! a time, and `engine` compiles and runs the programs that `programs` builds from a model. Every
+//! rank runs all this: `round` keeps them in step, and `shards` carries tensors to and from files.
 
 mod debug;
 mod doctor;
@@ -23,9 +24,12 @@ mod plan;
 mod profile;
 mod programs;
 mod push;
+mod round;
 mod sampler;
 mod saver;
 pub mod scratch;
+mod setup;
+mod shards;
 #[cfg(test)]
 mod tests;
 mod trace;

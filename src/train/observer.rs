@@ -19,6 +19,7 @@ pub use crate::report::Phase;
 use crate::{
     comm::World,
     data::Data,
+    graph::Mesh,
     nn::Parameter,
     report::{
         self, EvalRow, History, Metrics, PAGE, Progress, Record, Row, Sample, Setting, SplitCounts,
@@ -266,6 +267,13 @@ fn warn(error: &anyhow::Error) {
 }
 
 impl Run<'_> {
+    fn devices(&self) -> String {
+        match (self.model.mesh, self.hardware) {
+            (Mesh::ALONE, hardware) => hardware.into(),
+            (mesh, hardware) => format!("{} devices as {mesh}, each {hardware}", mesh.ranks()),
+        }
+    }
+
     /// Its record, with the samples and times of its earlier processes.
     fn record(&self, earlier: Record) -> Result<Record> {
         let Self {
@@ -280,16 +288,16 @@ impl Run<'_> {
         let peak_flops = match settings.backend {
             Backend::Reference => None,
             // On a backend of its own, so that the run's holds nothing for it.
-            _ => Some(measure_peak(
-                &mut *backend(settings, &mut World::alone())?,
-                dtype,
-            )?),
+            _ => Some(
+                measure_peak(&mut *backend(settings, &mut World::alone())?, dtype)?
+                    * model.mesh.ranks() as f64,
+            ),
         };
         Ok(Record {
             model: settings.model_name_or_path.clone(),
             parameters: elements(model.decoder.parameters.iter()),
             trainable_parameters: elements(model.trainable()),
-            compute: format!("{} on {}", dtype.as_str(), self.hardware),
+            compute: format!("{} on {}", dtype.as_str(), self.devices()),
             total_steps: self.total_steps,
             finished: false,
             settings: Setting::all(settings)?,
@@ -315,7 +323,6 @@ pub fn announce(run: &Run) {
         model,
         data,
         plan,
-        hardware,
         ..
     } = run;
     let all = HumanCount(elements(model.decoder.parameters.iter()));
@@ -334,6 +341,12 @@ pub fn announce(run: &Run) {
         ", recomputing activations"
     };
     let (dtype, tokens) = (model.precision.compute.as_str(), plan.micro_batch_tokens);
+    let hardware = run.devices();
     log::info!("Compute: {dtype} on {hardware}, up to {tokens} tokens at a time{recomputing}");
-    log::info!("Memory: {}", plan.memory);
+    let whose = if model.mesh == Mesh::ALONE {
+        ""
+    } else {
+        " on each device"
+    };
+    log::info!("Memory{whose}: {}", plan.memory);
 }

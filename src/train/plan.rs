@@ -130,6 +130,14 @@ impl Room {
         })
     }
 
+    /// The part of each of this many ranks on the machine. `max_memory` is a rank's already.
+    pub fn shared_by(mut self, ranks: usize) -> Self {
+        if !self.is_setting {
+            self.bytes /= ranks;
+        }
+        self
+    }
+
     /// The bytes that a plan leaves unused.
     pub fn left_by(&self, plan: &Plan) -> usize {
         self.bytes.saturating_sub(plan.memory.total())

@@ -9,10 +9,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow, ensure};
-use candle_core::{DType, Device, Tensor};
+use anyhow::{Result, anyhow};
+use candle_core::{DType, Tensor};
 
-use super::{engine::Engine, model::Model, observer::Observer};
+use super::{
+    engine::Engine,
+    model::Model,
+    observer::Observer,
+    shards::{Gathered, Shards},
+};
 use crate::{
     checkpoint::{Card, Companions, RunFolder, Snapshot, State, save_adapter, save_model},
     data::Tokenizer,
@@ -36,7 +41,9 @@ pub enum Then {
 }
 
 pub struct Saver {
-    writer: Arc<Writer>,
+    /// Rank 0 alone has one. The others only hand over their shards.
+    writer: Option<Arc<Writer>>,
+    saves_only_model: bool,
     /// Whether there is memory for a copy of the weights and moments.
     has_room: bool,
     /// That copy. It is kept, since fresh pages cost more than the copying does.
@@ -60,7 +67,7 @@ struct Writer {
 impl Saver {
     /// `spare` is the memory that the plan leaves.
     pub fn new(
-        folder: RunFolder,
+        folder: Option<RunFolder>,
         settings: &Settings,
         base: ModelFiles,
         tokenizer: &Tokenizer,
@@ -69,9 +76,9 @@ impl Saver {
     ) -> Self {
         let trainable: usize = model
             .trainable()
-            .map(|parameter| parameter.shape.bytes())
+            .map(|parameter| model.sharding(parameter).local().bytes())
             .sum();
-        let writer = Writer {
+        let writer = |folder| Writer {
             folder,
             settings: settings.clone(),
             base,
@@ -84,7 +91,8 @@ impl Saver {
             stop_tokens: tokenizer.stop_tokens(),
         };
         Self {
-            writer: Arc::new(writer),
+            writer: folder.map(writer).map(Arc::new),
+            saves_only_model: settings.save_only_model,
             has_room: trainable * if settings.save_only_model { 1 } else { 3 } <= spare,
             copies: HashMap::new(),
             job: None,
@@ -92,73 +100,85 @@ impl Saver {
         }
     }
 
-    pub fn folder(&self) -> &RunFolder {
-        &self.writer.folder
+    /// The run's folder, on rank 0.
+    pub fn folder(&self) -> Option<&RunFolder> {
+        self.writer.as_ref().map(|writer| &writer.folder)
     }
 
     /// Saves the run as it is now.
     pub fn checkpoint(&mut self, engine: &Engine, state: &State, then: Then) -> Result<()> {
         self.wait()?;
         let in_background = self.has_room && then == Then::Steps;
-        let with_moments = then == Then::Exit || !self.writer.settings.save_only_model;
-        let mut take = |name: &str, changes: bool| {
-            let live = engine.backend.get(name)?;
-            if !(in_background && changes) {
-                return anyhow::Ok(live);
-            }
-            let live = live.to_device(&Device::Cpu)?;
-            match self.copies.get(name) {
-                Some(copy) => copy.slice_set(&live, 0, 0)?,
-                None => drop(self.copies.insert(name.into(), live.copy()?)),
-            }
-            Ok(self.copies[name].clone())
-        };
-        let mut snapshot = Snapshot {
-            state: state.clone(),
-            parameters: Vec::new(),
-            moments: Vec::new(),
-            logs: Vec::new(),
-        };
+        let with_moments = then == Then::Exit || !self.saves_only_model;
+        let mut shards = Shards::new(engine);
+        let (mut parameters, mut moments) = (Vec::new(), Vec::new());
         for parameter in engine.model.saved() {
-            let name = &parameter.name;
-            snapshot
-                .parameters
-                .push((name.clone(), take(name, parameter.trainable)?));
+            let sharding = engine.model.sharding(parameter);
+            let is_copied = in_background && parameter.trainable;
+            let mut add =
+                |name: &str| shards.add(name, &sharding, || self.take(engine, name, is_copied));
+            add(&parameter.name)?;
+            parameters.push(parameter.name.clone());
             if with_moments && parameter.trainable {
-                let [_, mean, variance] = Optimizer::state_names(parameter);
-                snapshot
-                    .moments
-                    .push((name.clone(), [take(&mean, true)?, take(&variance, true)?]));
+                let [_, names @ ..] = Optimizer::state_names(parameter);
+                names.iter().try_for_each(|name| add(name))?;
+                moments.push((parameter.name.clone(), names));
             }
         }
+        let Some(writer) = self.writer.clone() else {
+            self.start(move || shards.serve());
+            return if in_background { Ok(()) } else { self.wait() };
+        };
+        let (state, mut logs) = (state.clone(), Vec::new());
         for &name in Observer::LOGS {
-            let path = self.folder().path().join(name);
+            let path = writer.folder.path().join(name);
             if path.exists() {
-                snapshot.logs.push((name, fs::read(path)?));
+                logs.push((name, fs::read(path)?));
             }
         }
-        self.start(move |writer| {
-            let model = |folder: &Path| {
-                writer.model(folder, &snapshot.parameters, DType::F32)?;
-                let step = snapshot.state.reached.step;
-                Card::complete(folder, writer.folder.path(), &writer.settings, step)
-            };
-            writer.folder.save(&snapshot, model)?;
-            writer
-                .folder
-                .rotate(&snapshot.state, writer.settings.save_total_limit)?;
-            writer.publish();
-            Ok(())
+        self.start(move || {
+            shards.lead(|| {
+                let pair = |(name, [mean, variance]): (String, [String; 2])| {
+                    Ok((
+                        name,
+                        [
+                            shards.gathered(&mean, false)?,
+                            shards.gathered(&variance, false)?,
+                        ],
+                    ))
+                };
+                writer.checkpoint(&Snapshot {
+                    state,
+                    parameters: weights(&shards, &parameters)?,
+                    moments: moments.into_iter().map(pair).collect::<Result<_>>()?,
+                    logs,
+                })
+            })
         });
         if in_background { Ok(()) } else { self.wait() }
+    }
+
+    /// A piece of this rank's state, or a copy that later steps leave alone.
+    fn take(&mut self, engine: &Engine, name: &str, is_copied: bool) -> Result<Tensor> {
+        let live = engine.backend.get(name)?;
+        if !is_copied {
+            return Ok(live);
+        }
+        match self.copies.get(name) {
+            Some(copy) => copy.slice_set(&live, 0, 0)?,
+            None => drop(self.copies.insert(name.into(), live.copy()?)),
+        }
+        Ok(self.copies[name].clone())
     }
 
     /// Reports a job that has failed, and keeps a bucket's logs fresh. It never waits.
     pub fn poll(&mut self) -> Result<()> {
         if self.job.as_ref().is_none_or(JoinHandle::is_finished) {
             self.wait()?;
-            if self.folder().is_remote() && self.last_job.elapsed() >= UPLOAD_INTERVAL {
-                self.start(|writer| {
+            let is_due = self.last_job.elapsed() >= UPLOAD_INTERVAL;
+            if let Some(writer) = (self.writer.clone()).filter(|it| is_due && it.folder.is_remote())
+            {
+                self.start(move || {
                     writer.publish();
                     Ok(())
                 });
@@ -167,9 +187,8 @@ impl Saver {
         Ok(())
     }
 
-    fn start(&mut self, job: impl FnOnce(&Writer) -> Result<()> + Send + 'static) {
-        let writer = self.writer.clone();
-        self.job = Some(thread::spawn(move || job(&writer)));
+    fn start(&mut self, job: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.job = Some(thread::spawn(job));
         self.last_job = Instant::now();
     }
 
@@ -179,31 +198,35 @@ impl Saver {
         ended.map_err(|_| anyhow!("the thread that saves checkpoints failed"))?
     }
 
-    /// Writes the result, and gives its tensors.
+    /// Writes the result. On rank 0, gives its tensors unless they are sharded.
     pub fn result(&mut self, engine: &Engine, state: &State) -> Result<Vec<(String, Tensor)>> {
         self.wait()?;
         self.copies.clear();
-        let Writer {
-            folder, settings, ..
-        } = &*self.writer;
-        // The process that saved the last checkpoint may have been killed before it did this.
-        folder.rotate(state, settings.save_total_limit)?;
-        let trained = (engine.model.saved())
-            .map(|parameter| Ok((parameter.name.clone(), engine.backend.get(&parameter.name)?)));
-        let trained = trained.collect::<Result<Vec<_>>>()?;
-        // A short run's updates are below bf16's step, so they are rounded only on request.
-        let dtype = match settings.dtype {
-            Some(Dtype::Bfloat16) => DType::BF16,
-            _ => DType::F32,
-        };
-        if dtype == DType::BF16 && self.writer.lora.is_none() {
-            log::warn!(
-                "dtype=bfloat16 rounds the saved weights, which can erase small updates; leave it unset to save f32"
-            );
+        let (mut shards, mut names) = (Shards::new(engine), Vec::new());
+        for parameter in engine.model.saved() {
+            let (name, sharding) = (&parameter.name, engine.model.sharding(parameter));
+            shards.add(name, &sharding, || engine.backend.get(name))?;
+            names.push(name.clone());
         }
-        folder.save_result(|path| self.writer.model(path, &trained, dtype))?;
-        Ok(trained)
+        match &self.writer {
+            Some(writer) => shards.lead(|| writer.result(state, &weights(&shards, &names)?))?,
+            None => shards.serve()?,
+        }
+        let whole = |name: String| shards.whole(&name).map(|tensor| (name, tensor));
+        Ok(names.into_iter().filter_map(whole).collect())
     }
+
+    /// Adds the settings and the metrics to the card of the result, which has this step's weights.
+    pub fn complete_card(&self, step: usize) -> Result<()> {
+        (self.writer.iter()).try_for_each(|it| {
+            Card::complete(it.folder.path(), it.folder.path(), &it.settings, step)
+        })
+    }
+}
+
+fn weights<'a>(shards: &'a Shards, names: &[String]) -> Result<Vec<(String, Gathered<'a>)>> {
+    let named = |name: &String| Ok((name.clone(), shards.gathered(name, true)?));
+    names.iter().map(named).collect()
 }
 
 /// However a run ends, a checkpoint under way is completed and the logs reach the bucket.
@@ -212,20 +235,41 @@ impl Drop for Saver {
         if let Err(error) = self.wait() {
             log::warn!("{error:#}");
         }
-        self.writer.publish();
+        self.writer.iter().for_each(|writer| writer.publish());
     }
 }
 
 impl Writer {
-    /// Writes what PEFT or transformers loads. An adapter is f32 whatever `dtype` is.
-    fn model(&self, folder: &Path, trained: &[(String, Tensor)], dtype: DType) -> Result<()> {
-        for (name, tensor) in trained {
-            let sum = tensor.to_dtype(DType::F32)?.sum_all()?.to_scalar::<f32>()?;
-            ensure!(
-                sum.is_finite(),
-                "the last update left {name} not finite, so the model is not saved: lower learning_rate"
+    fn checkpoint(&self, snapshot: &Snapshot<Gathered>) -> Result<()> {
+        let model = |folder: &Path| {
+            self.model(folder, &snapshot.parameters, DType::F32)?;
+            let step = snapshot.state.reached.step;
+            Card::complete(folder, self.folder.path(), &self.settings, step)
+        };
+        self.folder.save(snapshot, model)?;
+        (self.folder).rotate(&snapshot.state, self.settings.save_total_limit)?;
+        self.publish();
+        Ok(())
+    }
+
+    fn result(&self, state: &State, trained: &[(String, Gathered)]) -> Result<()> {
+        // The process that saved the last checkpoint may have been killed before it did this.
+        self.folder.rotate(state, self.settings.save_total_limit)?;
+        // A short run's updates are below bf16's step, so they are rounded only on request.
+        let dtype = match self.settings.dtype {
+            Some(Dtype::Bfloat16) => DType::BF16,
+            _ => DType::F32,
+        };
+        if dtype == DType::BF16 && self.lora.is_none() {
+            log::warn!(
+                "dtype=bfloat16 rounds the saved weights, which can erase small updates; leave it unset to save f32"
             );
         }
+        (self.folder).save_result(|path| self.model(path, trained, dtype))
+    }
+
+    /// Writes what PEFT or transformers loads. An adapter is f32 whatever `dtype` is.
+    fn model(&self, folder: &Path, trained: &[(String, Gathered)], dtype: DType) -> Result<()> {
         let companions = Companions {
             base: Some(&self.base),
             chat_template: self.chat_template.as_deref(),

@@ -2,20 +2,20 @@
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 
 use super::{
     ExactMatch, Interrupted, Outcome,
+    engine::Engine,
     learner::{Learner, Score},
     observer::{Ending, Observer, Phase},
     push,
     saver::{Saver, Then},
 };
 use crate::{
-    checkpoint::Card,
     checkpoint::{State, Window},
     data::{Batch, Data, Tokenizer},
     optim::Schedule,
@@ -25,6 +25,7 @@ use crate::{
 
 /// A run that is under way.
 pub struct Training {
+    /// Those of the whole job.
     pub settings: Settings,
     pub tokenizer: Tokenizer,
     pub data: Data,
@@ -34,7 +35,8 @@ pub struct Training {
     /// All that changes from step to step, beside the tensors.
     pub state: State,
     // The observer writes its last files when dropped, and the saver then uploads them.
-    pub observer: Observer,
+    /// Rank 0 alone has one.
+    pub observer: Option<Observer>,
     pub saver: Saver,
 }
 
@@ -55,20 +57,35 @@ impl Training {
                 self.state.reached.first_answers = serde_json::to_value(matches)?;
             }
             self.samples()?;
+        } else if !self.is_over() && std::mem::take(&mut self.state.reached.owes_evaluation) {
+            // A finished run grows, and the logs that its checkpoint put back lack its last row.
+            let matches = self.exact_match()?;
+            self.evaluate(matches.as_ref())?;
         }
-        self.observer
-            .steps_begin(&self.settings, &mut self.learner.engine);
+        if let Some(observer) = &mut self.observer {
+            observer.steps_begin(&self.settings, &mut self.learner.engine);
+        }
         self.train(stop)?;
-        self.observer.steps_end(&mut self.learner.engine)?;
+        self.tell(Observer::steps_end)?;
         if self.is_over() {
             return self.finish();
         }
-        self.observer.end(Ending::Interrupted)?;
+        self.tell(|observer, _| observer.end(Ending::Interrupted))?;
         Err(Interrupted { step: self.step() }.into())
     }
 
     fn step(&self) -> usize {
         self.state.reached.step
+    }
+
+    /// Passes news on, if this rank has the observer.
+    fn tell(&mut self, news: impl FnOnce(&mut Observer, &mut Engine) -> Result<()>) -> Result<()> {
+        let engine = &mut self.learner.engine;
+        (self.observer.as_mut()).map_or(Ok(()), |observer| news(observer, engine))
+    }
+
+    fn spent(&mut self, phase: Phase, time: Duration) {
+        (self.observer.iter_mut()).for_each(|observer| observer.spent(phase, time));
     }
 
     fn is_over(&self) -> bool {
@@ -95,7 +112,8 @@ impl Training {
             if self.settings.logs_at(now) || (logs && self.is_over()) {
                 self.log(update)?;
             }
-            if self.settings.evaluates_at(now) && !(self.is_over() && self.evaluates_result()) {
+            self.state.reached.owes_evaluation = self.is_over() && self.evaluates_result();
+            if self.settings.evaluates_at(now) && !self.state.reached.owes_evaluation {
                 let row = self.evaluate(None)?;
                 self.rank(row.as_ref());
                 if !self.is_over() {
@@ -105,7 +123,11 @@ impl Training {
                 }
             }
 
-            let then = match (self.is_over(), stop.load(Ordering::SeqCst)) {
+            // A signal to any one rank stops them all after the same step.
+            let is_asked = stop.load(Ordering::SeqCst);
+            let is_asked =
+                (self.learner.engine.world).decide(is_asked, |all| Ok(all.contains(&true)))?;
+            let then = match (self.is_over(), is_asked) {
                 (true, _) => Then::Result,
                 (false, true) => Then::Exit,
                 (false, false) => Then::Steps,
@@ -120,12 +142,14 @@ impl Training {
             let began = Instant::now();
             if then == Then::Exit || (is_due && self.settings.save_strategy != SaveStrategy::Never)
             {
-                self.observer.before_checkpoint();
+                self.observer
+                    .iter_mut()
+                    .for_each(Observer::before_checkpoint);
                 self.saver
                     .checkpoint(&self.learner.engine, &self.state, then)?;
             }
             self.saver.poll()?;
-            self.observer.spent(Phase::Checkpoint, began.elapsed());
+            self.spent(Phase::Checkpoint, began.elapsed());
             if then == Then::Exit {
                 break;
             }
@@ -136,20 +160,21 @@ impl Training {
     /// Takes one step, on a batch that was asked for at `began`.
     fn learn(&mut self, batch: &Batch, began: Instant) -> Result<Update> {
         let waited = began.elapsed();
-        self.observer.spent(Phase::Data, waited);
-        let reached = &mut self.state.reached;
-        let learning_rate = self.schedule.rate(reached.step);
+        self.spent(Phase::Data, waited);
+        let learning_rate = self.schedule.rate(self.step());
         let (score, grad_norm) =
             self.learner
-                .step(reached.step + 1, &batch.examples, learning_rate)?;
+                .step(self.state.reached.step + 1, &batch.examples, learning_rate)?;
         let elapsed = began.elapsed();
-        self.observer.spent(Phase::Step, elapsed - waited);
+        self.spent(Phase::Step, elapsed - waited);
 
         let lengths = batch
             .examples
             .iter()
-            .map(|example| example.input_ids.len() as u64);
-        let (tokens, seconds): (u64, _) = (lengths.sum(), elapsed.as_secs_f64());
+            .map(|example| example.input_ids.len() as f64);
+        let [tokens] = self.learner.engine.sum_over_batch([lengths.sum()])?;
+        let (tokens, seconds) = (tokens as u64, elapsed.as_secs_f64());
+        let reached = &mut self.state.reached;
         reached.step += 1;
         reached.position = batch.next;
         reached.num_tokens += tokens;
@@ -160,7 +185,7 @@ impl Training {
         window.targets += score.targets;
         window.tokens += tokens;
         window.seconds += seconds;
-        (self.observer).step(&mut self.learner.engine, score.mean_loss(), tokens, seconds)?;
+        self.tell(|observer, engine| observer.step(engine, score.mean_loss(), tokens, seconds))?;
         Ok(Update {
             grad_norm,
             learning_rate,
@@ -177,7 +202,8 @@ impl Training {
             tokens,
             seconds,
         } = std::mem::take(&mut self.state.reached.window);
-        self.observer.train(&TrainRow {
+        let most = |ranks: Vec<u64>| Ok(ranks.into_iter().fold(0, u64::max));
+        let row = TrainRow {
             step: self.step(),
             epoch: self.epoch(),
             loss: losses / steps as f64,
@@ -187,8 +213,9 @@ impl Training {
             num_tokens: self.state.reached.num_tokens,
             step_time: seconds / steps as f64,
             tokens_per_second: tokens as f64 / seconds,
-            peak_memory: peak_memory(),
-        })
+            peak_memory: self.learner.engine.world.decide(peak_memory(), most)?,
+        };
+        self.tell(|observer, _| observer.train(&row))
     }
 
     /// Epochs as transformers counts them: by per-device batches.
@@ -212,7 +239,7 @@ impl Training {
         };
         let began = Instant::now();
         let score = Score::over(data, |examples| self.learner.evaluate(examples))?;
-        self.observer.spent(Phase::Evaluation, began.elapsed());
+        self.spent(Phase::Evaluation, began.elapsed());
         let row = EvalRow {
             eval_exact_match: matches.map(ExactMatch::accuracy),
             ..EvalRow::new(
@@ -222,7 +249,7 @@ impl Training {
                 score.accuracy(),
             )
         };
-        self.observer.eval(&row)?;
+        self.tell(|observer, _| observer.eval(&row))?;
         Ok(Some(row))
     }
 
@@ -256,8 +283,8 @@ impl Training {
             data,
             self.settings.sample_max_new_tokens,
         )?;
-        self.observer.spent(Phase::Generation, began.elapsed());
-        self.observer.samples(self.step(), &matches.samples())?;
+        self.spent(Phase::Generation, began.elapsed());
+        self.show(&matches.samples())?;
         Ok(Some(matches))
     }
 
@@ -265,9 +292,38 @@ impl Training {
         let (engine, began) = (&mut self.learner.engine, Instant::now());
         let samples =
             engine.samples(&self.tokenizer, &self.settings, self.data.is_conversational)?;
-        self.observer.spent(Phase::Generation, began.elapsed());
-        self.observer.samples(self.step(), &samples)?;
+        self.spent(Phase::Generation, began.elapsed());
+        self.show(&samples)?;
         Ok(samples)
+    }
+
+    fn show(&mut self, samples: &[Sample]) -> Result<()> {
+        let step = self.step();
+        self.tell(|observer, _| observer.samples(step, samples))
+    }
+
+    /// Goes back to the weights of the best checkpoint, which is this step's.
+    fn load(&mut self, step: usize) -> Result<()> {
+        self.saver.wait()?;
+        let (engine, named) = (
+            &mut self.learner.engine,
+            self.settings.resume_from_checkpoint.as_deref(),
+        );
+        engine.world.clone().unhurried(|| {
+            let checkpoint = (self
+                .saver
+                .folder()
+                .map(|folder| folder.checkpoint(step, named)))
+            .transpose()
+            .context("load_best_model_at_end cannot load the best checkpoint")?;
+            if let Some(checkpoint) = &checkpoint {
+                log::info!(
+                    "The result is the best checkpoint, {}",
+                    checkpoint.address().display()
+                );
+            }
+            engine.restore(checkpoint.as_ref(), false)
+        })
     }
 
     /// Saves the result, measures it, and marks the run as finished.
@@ -287,18 +343,10 @@ impl Training {
             .best
             .filter(|_| self.settings.load_best_model_at_end);
         if let Some(best) = best.filter(|best| best.step != steps) {
-            let named = self.settings.resume_from_checkpoint.as_deref();
-            self.saver.wait()?;
-            let checkpoint = (self.saver.folder().checkpoint(best.step, named))
-                .context("load_best_model_at_end cannot load the best checkpoint")?;
-            self.learner.load_parameters(&checkpoint)?;
-            log::info!(
-                "The result is the best checkpoint, {}",
-                checkpoint.address().display()
-            );
+            self.load(best.step)?;
         }
         let parameters = self.saver.result(&self.learner.engine, &self.state)?;
-        self.observer.spent(Phase::Checkpoint, began.elapsed());
+        self.spent(Phase::Checkpoint, began.elapsed());
 
         let after = self.exact_match()?;
         if self.evaluates_result() {
@@ -315,9 +363,12 @@ impl Training {
             samples: self.samples()?,
             ..Outcome::default()
         };
-        self.observer.end(ending)?;
+        self.tell(|observer, _| observer.end(ending))?;
+        let Some(folder) = self.saver.folder() else {
+            return Ok(outcome);
+        };
         // The rows may be an earlier start's.
-        for row in Metrics::read(self.saver.folder().path())? {
+        for row in Metrics::read(folder.path())? {
             match row? {
                 Row::Train(row) => outcome.train = Some(row),
                 Row::Eval(row) if best.is_none_or(|best| best.step == row.step) => {
@@ -326,11 +377,12 @@ impl Training {
                 Row::Eval(_) => {}
             }
         }
-        let folder = self.saver.folder();
         let saved = best.map_or(steps, |best| best.step);
-        Card::complete(folder.path(), folder.path(), &self.settings, saved)?;
-        folder.finish(steps)?;
-        push::result(&self.settings, folder)?;
+        self.saver.complete_card(saved)?;
+        self.learner.engine.world.unhurried(|| {
+            folder.finish(steps)?;
+            push::result(&self.settings, folder)
+        })?;
         Ok(outcome)
     }
 }

@@ -84,8 +84,8 @@ fn mistakes_are_named() {
         ("recipe --print", &["NAME"]),
         ("recipe seed=1", &["name the recipe"]),
         (
-            "recipe quickstart --devices 2",
-            &["--devices 2", "not built"],
+            "recipe quickstart --devices 2 fsdp_parallelism=3",
+            &["fsdp_parallelism=3", "has 2", "--devices"],
         ),
         ("recipe quickstart --nodes 2", &["--nodes 2", "not built"]),
     ] {

@@ -82,7 +82,12 @@ pub fn tiny_model(sandbox: &Sandbox, name: &str, family: &str, tokens: &str, cha
     for entries in [&sizes, changes] {
         (config.as_object_mut().unwrap()).extend(entries.as_object().unwrap().clone());
     }
-    let decoder = DecoderConfig::from_json(&config).unwrap();
+    draw_weights(&folder, &config);
+}
+
+/// Writes a config and random weights for it, large enough for every layer to matter.
+pub fn draw_weights(folder: &Path, config: &Value) {
+    let decoder = DecoderConfig::from_json(config).unwrap();
     let draw = |parameter: Parameter| {
         let (mean, deviation) = match parameter.role {
             Role::Norm { offset } => (1.0 - offset, 0.3),
@@ -99,14 +104,7 @@ pub fn tiny_model(sandbox: &Sandbox, name: &str, family: &str, tokens: &str, cha
     };
     let parameters = Decoder::new(decoder, &Method::Frozen, DType::F32).parameters;
     let tensors = Vec::from_iter(parameters.into_iter().map(draw));
-    save_model(
-        &folder,
-        &config,
-        &tensors,
-        DType::F32,
-        &Companions::default(),
-    )
-    .unwrap();
+    save_model(folder, config, &tensors, DType::F32, &Companions::default()).unwrap();
 }
 
 fn names(folder: &Path) -> Vec<String> {

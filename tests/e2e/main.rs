@@ -14,6 +14,8 @@ mod images;
 mod layers;
 mod parity;
 mod push;
+#[cfg(target_os = "linux")]
+mod ranks;
 mod recipes;
 mod resuming;
 pub mod support;

@@ -12,7 +12,7 @@ use ft::{
 
 use crate::support::{Metrics, Sandbox, column, fixture, json_lines, read_json, read_text};
 
-fn tensors(file: impl AsRef<Path>) -> HashMap<String, Vec<f32>> {
+pub fn tensors(file: impl AsRef<Path>) -> HashMap<String, Vec<f32>> {
     let loaded = safetensors::load(file, &Device::Cpu).unwrap().into_iter();
     let values =
         |tensor: candle_core::Tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1();

@@ -44,6 +44,14 @@ impl Native {
         )
     }
 
+    /// As one rank of a job. Those on a machine share its cores, unless `RAYON_NUM_THREADS` is set.
+    pub fn for_rank(world: &World) -> Result<Self> {
+        let is_set = std::env::var_os("RAYON_NUM_THREADS").is_some();
+        let sharers = if is_set { 1 } else { world.local_size() };
+        let threads = (candle_core::utils::get_num_threads() / sharers).max(1);
+        Ok(Self::with(Engine::best(Float::Bf16), threads)?.in_world(world.clone()))
+    }
+
     /// With this engine for bf16 products, on this many threads.
     pub fn with(bf16: Engine, threads: usize) -> Result<Self> {
         let threads = ThreadPoolBuilder::new()

@@ -16,11 +16,14 @@ use crate::settings::Settings;
 const RENEWAL: Duration = Duration::from_millis(40);
 
 fn claim(path: &Path, seed: u64) -> anyhow::Result<RunFolder> {
-    RunFolder::claim(&Settings {
-        output_dir: path.into(),
-        seed,
-        ..Settings::default()
-    })
+    RunFolder::claim(
+        &Settings {
+            output_dir: path.into(),
+            seed,
+            ..Settings::default()
+        },
+        1,
+    )
 }
 
 fn refusal(path: &Path) -> String {

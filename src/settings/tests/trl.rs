@@ -56,7 +56,6 @@ fn harmless_keys_change_nothing() {
         optim: adamw_torch
         fsdp: []
         neftune_noise_alpha: 0.0
-        tensor_parallelism: -1
         dataset_kwargs: {skip_prepare_dataset: false}
         env: {WANDB_PROJECT: mine}
     ";

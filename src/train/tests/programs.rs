@@ -18,7 +18,7 @@ use crate::{
     train::{
         Decoding, Generator,
         method::Precision,
-        micro_batch::{Size, bucket, split},
+        micro_batch::{Size, split},
         model::Model,
         programs::{Task, graph},
     },
@@ -221,7 +221,8 @@ fn micro_batches_hold_each_example_once_within_the_budget() {
             .map(|line| example(line, 0..=random.random_range(0..=longest)))
             .collect();
         let budget = random.random_range(longest..4 * longest) as usize;
-        let groups = split(&examples, Size::new(budget, 0));
+        let groups = split(&examples, Size::new(budget, 0), 0);
+        let bucket = |tokens| crate::backend::Buckets::FINE.round(tokens);
         let mut ids: Vec<u64> = groups.iter().flatten().map(|example| example.id).collect();
         ids.sort_unstable();
         assert_eq!(

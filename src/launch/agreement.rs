@@ -1,0 +1,77 @@
+//! Checks that all ranks are the same program with the same settings.
+
+use std::fs::File;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    comm::World,
+    settings::{BadConfig, Settings},
+};
+
+#[derive(Serialize, Deserialize)]
+struct Claim {
+    build: String,
+    settings: String,
+}
+
+pub fn check(world: &World, settings: &Settings) -> Result<()> {
+    // Only rank 0 uses these, and a recipe numbers its folder by what each node sees.
+    let shared = Settings {
+        output_dir: Default::default(),
+        resume_from_checkpoint: None,
+        ..settings.clone()
+    };
+    let own = Claim {
+        build: build()
+            .context("cannot read the ft program, to compare it with the other ranks'")?,
+        settings: shared.to_yaml()?,
+    };
+    world.decide(own, |claims| compare(&claims).map_err(BadConfig::mark))
+}
+
+fn build() -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update_reader(File::open(std::env::current_exe()?)?)?;
+    let hash = hasher.finalize().to_hex();
+    Ok(format!("{} ({})", env!("CARGO_PKG_VERSION"), &hash[..12]))
+}
+
+fn compare(claims: &[Claim]) -> Result<()> {
+    let first = &claims[0];
+    for (rank, claim) in claims.iter().enumerate() {
+        ensure!(
+            claim.build == first.build,
+            "rank 0 runs ft {}, but rank {rank} runs ft {}: give every node the same build",
+            first.build,
+            claim.build
+        );
+        if claim.settings != first.settings {
+            let [here, there] = [(first, claim), (claim, first)].map(|(one, other)| {
+                let is_own = |line: &&str| other.settings.lines().all(|it| it != *line);
+                Vec::from_iter(one.settings.lines().filter(is_own)).join(", ")
+            });
+            bail!(
+                "rank 0 has `{here}`, but rank {rank} has `{there}`: give every node the same settings"
+            );
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_build_is_named() {
+        let claims = ["a", "a", "b"].map(|build| Claim {
+            build: build.into(),
+            settings: String::new(),
+        });
+        compare(&claims[..2]).unwrap();
+        let error = compare(&claims).unwrap_err().to_string();
+        assert!(error.contains("rank 2 runs ft b"), "{error}");
+    }
+}

@@ -1,0 +1,70 @@
+//! Turns SIGTERM and Ctrl-C into a request to stop.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+use anyhow::Result;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+use signal_hook::iterator::Signals;
+
+use super::exit;
+
+pub const SIGNALS: [i32; 2] = [SIGINT, SIGTERM];
+pub const FINISHING: &str =
+    "Finishing this step and saving. A second signal exits at once, without saving";
+
+/// A process's request to stop. Until it is armed there is nothing to save, and a signal ends it.
+#[derive(Default)]
+pub struct Stop {
+    flag: Arc<AtomicBool>,
+    status: Arc<AtomicUsize>,
+    is_armed: AtomicBool,
+    /// A terminal or a scheduler signals the supervisor too, and that one counts the signals.
+    is_supervised: bool,
+}
+
+impl Stop {
+    pub fn supervised() -> Self {
+        Self {
+            is_supervised: true,
+            ..Self::default()
+        }
+    }
+
+    /// From now on, the first signal raises the flag and a second ends the process.
+    pub fn arm(&self) -> Result<Arc<AtomicBool>> {
+        if self.is_armed.swap(true, SeqCst) {
+            return Ok(self.flag.clone());
+        }
+        for signal in SIGNALS {
+            // Handlers run in this order, so the first signal finds the flag still down.
+            if !self.is_supervised {
+                flag::register_conditional_shutdown(signal, 128 + signal, self.flag.clone())?;
+            }
+            flag::register_usize(signal, self.status.clone(), 128 + signal as usize)?;
+            flag::register(signal, self.flag.clone())?;
+        }
+        if !self.is_supervised {
+            let mut signals = Signals::new(SIGNALS)?;
+            std::thread::spawn(move || signals.forever().next().map(|_| log::info!("{FINISHING}")));
+        }
+        Ok(self.flag.clone())
+    }
+
+    /// Acts as on a first signal.
+    pub fn request(&self) {
+        self.flag.store(true, SeqCst);
+        if !self.is_armed.load(SeqCst) {
+            std::process::exit(exit::INTERRUPTED.into());
+        }
+    }
+
+    /// The status of a run that stopped. The signal may have gone to another rank.
+    pub fn status(&self) -> u8 {
+        match self.status.load(SeqCst) {
+            0 => exit::INTERRUPTED,
+            status => status as u8,
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The settings that may name a local path.
+
+use std::path::Path;
+
+use glob::Pattern;
+
+use super::{DataFiles, Settings};
+
+impl Settings {
+    /// Makes the relative paths of the model and the data start from `folder`, if they lead
+    /// somewhere from there. The rest may be Hub ids, and stay as they are.
+    pub fn anchor_paths(&mut self, folder: &Path) {
+        let Some(folder) = folder.to_str() else {
+            return;
+        };
+        let anchor = |name: &mut String| {
+            let (path, pattern) = (
+                format!("{folder}/{name}"),
+                format!("{}/{name}", Pattern::escape(folder)),
+            );
+            if name.is_empty() || Path::new(name).is_absolute() {
+                return;
+            }
+            if Path::new(&path).exists() {
+                *name = path;
+            } else if glob::glob(&pattern).is_ok_and(|mut found| found.next().is_some()) {
+                *name = pattern;
+            }
+        };
+        let data = &mut self.data;
+        anchor(&mut self.model_name_or_path);
+        (data
+            .dataset_name
+            .iter_mut()
+            .chain(&mut data.chat_template_path))
+        .for_each(anchor);
+        for entry in &mut data.datasets {
+            anchor(&mut entry.path);
+            // Beside a format such as `json`, files are local. Otherwise they lie within the data set.
+            if entry.path.contains('/') {
+                continue;
+            }
+            match (&mut entry.data_dir, &mut entry.data_files) {
+                (Some(folder), _) => anchor(folder),
+                (_, Some(DataFiles::Train(files))) => files.iter_mut().for_each(anchor),
+                (_, Some(DataFiles::BySplit(splits))) => {
+                    splits.values_mut().flatten().for_each(anchor)
+                }
+                (None, None) => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! Gets a run ready on every rank: anew, from a checkpoint, or not at all because it is finished.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use super::{
+    debug,
+    engine::{Engine, backend},
+    learner::Learner,
+    model::{Loader, Model, Purpose},
+    observer::{Observer, Run, announce},
+    plan::{Plan, Room},
+    push,
+    saver::Saver,
+    training::Training,
+};
+use crate::{
+    backend::Backend,
+    checkpoint::{Checkpoint, Identity, RunFolder, State},
+    comm::World,
+    data::{Data, Dataset, ModelLimits, Share, Tokenizer},
+    graph::Mesh,
+    settings::{BadConfig, Moment, Settings},
+};
+
+pub enum Stage {
+    Ready(Box<Training>),
+    /// An earlier start finished it after this many steps. Rank 0 has the folder.
+    Finished(Box<(Settings, Option<RunFolder>)>, usize),
+}
+
+impl Stage {
+    pub fn new(settings: Settings, world: &mut World) -> Result<Self> {
+        let mesh = settings.mesh(world.size()).map_err(BadConfig::mark)?;
+        let claim = || {
+            let folder = RunFolder::claim(&settings, mesh.batch_group().size)?;
+            push::destination(&settings)?;
+            anyhow::Ok(folder)
+        };
+        let folder = world.unhurried(|| world.is_leader().then(claim).transpose())?;
+        let backend = backend(&settings, world)?;
+        world.unhurried(|| Self::load(settings, mesh, folder, backend, world))
+    }
+
+    fn load(
+        given: Settings,
+        mesh: Mesh,
+        folder: Option<RunFolder>,
+        backend: Box<dyn Backend>,
+        world: &World,
+    ) -> Result<Self> {
+        let own_folder = || folder.as_ref().context("rank 0 has no folder");
+        let replicas = world.tell(|| Ok(own_folder()?.replicas()))?;
+        let settings = given.for_whole_job(replicas);
+        let scratch = folder.is_none().then(TempDir::new).transpose()?;
+        let home = match &scratch {
+            Some(scratch) => scratch.path(),
+            None => own_folder()?.path(),
+        };
+        let files = world.first_on_each_node(|| debug::open_model(&settings, home))?;
+        let loader = Loader::on(mesh, &settings, &files, Purpose::Training, &*backend)
+            .map_err(BadConfig::mark)?;
+
+        let tokenizer = Tokenizer::load(
+            &files,
+            settings.data.chat_template_path.as_deref(),
+            settings.data.eos_token.as_deref(),
+        )?;
+        let limits = ModelLimits {
+            context: loader.config.context,
+            vocabulary: loader.config.vocab_size,
+        };
+        let share = Share {
+            index: mesh.batch_group().index(world.rank()),
+            of: mesh.batch_group().size,
+        };
+        let data = Data::prepare(&settings, &tokenizer, limits)?.dealt(share);
+        let batch_rows = settings.batch_rows();
+        let steps_per_epoch = (data.train.rows() as usize).div_ceil(batch_rows);
+        let start = Moment {
+            step: 0,
+            steps_per_epoch,
+            total_steps: settings.total_steps(steps_per_epoch),
+        };
+        let schedule = settings.schedule(start.total_steps)?;
+
+        let identity = Identity::new(&settings, replicas, &files, &data, start.total_steps)?;
+        check_sources(world, &identity, &data)?;
+        if let Some(steps) = world.tell(|| own_folder()?.admit(&identity))? {
+            return Ok(Self::Finished(Box::new((settings, folder)), steps));
+        }
+        let mut checkpoint = None;
+        let earlier = world.tell(|| {
+            let named = settings.resume_from_checkpoint.as_deref();
+            checkpoint = own_folder()?.resume_point(&identity, named)?;
+            Ok(checkpoint.as_ref().map(|it: &Checkpoint| it.state.clone()))
+        })?;
+
+        let (model, stored) = world.first_on_each_node(|| loader.for_data(&data).open())?;
+        let room = Room::new(&settings)?.shared_by(world.local_size());
+        let planner = Planner {
+            settings: &settings,
+            room: &room,
+            model: &model,
+            backend: &*backend,
+            data: &data,
+        };
+        let plan = planner.agree(world, earlier.as_ref())?;
+        let state = State {
+            run: identity,
+            batch_rows,
+            mesh: Some(mesh.to_string()).filter(|_| mesh != Mesh::ALONE),
+            micro_batch_tokens: plan.micro_batch_tokens,
+            remat_policy: plan.remat.to_string(),
+            reached: (earlier.as_ref())
+                .map(|it| it.reached.clone())
+                .unwrap_or_default(),
+        };
+        let run = Run {
+            settings: &given,
+            model: &model,
+            data: &data,
+            plan: &plan,
+            hardware: &backend.describe(),
+            folder: home,
+            total_steps: start.total_steps,
+            steps_done: state.reached.step,
+        };
+        announce(&run);
+        if replicas != share.of {
+            log::info!("The run keeps its batch of {batch_rows} rows on this number of devices");
+        } else if replicas > 1 {
+            log::info!("Batch: {batch_rows} rows over all devices");
+        }
+        if let Some(checkpoint) = &checkpoint {
+            announce_resuming(&checkpoint.address(), &checkpoint.state, &state);
+        }
+
+        let parameters = stored.load_shards(&model, settings.seed, world.rank())?;
+        let begin = |folder: &RunFolder| {
+            (folder.begin(&state.run, checkpoint.as_ref(), Observer::LOGS)).with_context(|| {
+                format!("cannot begin the run in {}", folder.address().display())
+            })?;
+            Observer::start(&run)
+        };
+        // Rank 0 measures the hardware's peak meanwhile, so the others are idle.
+        world.barrier()?;
+        let observer = folder.as_ref().map(begin).transpose()?;
+        world.barrier()?;
+        let saver = Saver::new(
+            folder,
+            &given,
+            files,
+            &tokenizer,
+            &model,
+            room.left_by(&plan),
+        );
+        let engine = Engine::new(model, backend, parameters)?.in_world(world);
+        let mut learner = Learner::new(engine, &settings, plan)?;
+        if earlier.is_some() {
+            learner.engine.restore(checkpoint.as_ref(), true)?;
+        }
+        world.barrier()?;
+        Ok(Self::Ready(Box::new(Training {
+            settings,
+            tokenizer,
+            data,
+            learner,
+            schedule,
+            start,
+            state,
+            observer,
+            saver,
+        })))
+    }
+}
+
+/// Each node reads its own copy of the model and the data, and a stale one would go unnoticed.
+fn check_sources(world: &World, identity: &Identity, data: &Data) -> Result<()> {
+    let check = |ranks: Vec<String>| {
+        let odd = ranks.iter().position(|it| *it != ranks[0]).unwrap_or(0);
+        ensure!(
+            odd == 0,
+            "rank 0 has {}, but rank {odd} has {}: give every node the same files",
+            ranks[0],
+            ranks[odd]
+        );
+        Ok(())
+    };
+    world.decide(identity.sources(data), |ranks| {
+        check(ranks).map_err(BadConfig::mark)
+    })
+}
+
+struct Planner<'a> {
+    settings: &'a Settings,
+    room: &'a Room,
+    model: &'a Model,
+    backend: &'a dyn Backend,
+    data: &'a Data,
+}
+
+impl Planner<'_> {
+    /// The plan of every rank: the checkpoint's if it still holds, else the one that the rank with
+    /// the least memory makes.
+    fn agree(&self, world: &World, earlier: Option<&State>) -> Result<Plan> {
+        let mesh = Some(self.model.mesh).filter(|&mesh| mesh != Mesh::ALONE);
+        let kept = earlier
+            .filter(|state| state.mesh == mesh.map(|mesh| mesh.to_string()))
+            .and_then(|state| {
+                self.as_chosen(state.micro_batch_tokens, &state.remat_policy)
+                    .ok()
+            });
+        let own = kept.map_or_else(|| self.plan(self.settings), Ok)?;
+        let choice = (own.micro_batch_tokens, own.remat.to_string());
+        let least = world.decide((own.memory.total(), choice.clone()), |ranks| {
+            Ok(ranks.into_iter().min())
+        })?;
+        match least.filter(|(_, least)| *least != choice) {
+            Some((_, (tokens, remat))) => self.as_chosen(tokens, &remat),
+            None => Ok(own),
+        }
+    }
+
+    /// The plan with these choices, wherever the settings leave them open.
+    fn as_chosen(&self, tokens: usize, remat: &str) -> Result<Plan> {
+        self.plan(&Settings {
+            micro_batch_tokens: self.settings.micro_batch_tokens.or(Some(tokens)),
+            remat_policy: self.settings.recomputation().or(remat.parse().ok()),
+            ..self.settings.clone()
+        })
+    }
+
+    fn plan(&self, settings: &Settings) -> Result<Plan> {
+        let splits = [&self.data.train].into_iter().chain(&self.data.eval);
+        let longest = splits.map(Dataset::longest_example).fold(1, usize::max);
+        let rows = (settings.batch_rows()).div_ceil(self.model.mesh.batch_group().size);
+        let step_tokens = match settings.data.packing {
+            true => usize::MAX,
+            false => rows.saturating_mul(longest),
+        };
+        (self.room)
+            .plan(settings, self.model, self.backend, longest, step_tokens)
+            .map_err(BadConfig::mark)
+    }
+}
+
+fn announce_resuming(checkpoint: &Path, before: &State, now: &State) {
+    log::info!("Resuming from {}", checkpoint.display());
+    if before.run.total_steps != now.run.total_steps {
+        log::info!(
+            "The run grows from {} to {} steps, and from here the learning rate is the longer run's",
+            before.run.total_steps,
+            now.run.total_steps
+        );
+    }
+    let [before, now] = [before, now].map(|state| {
+        let mesh = state.mesh.as_deref().unwrap_or("one device");
+        format!(
+            "micro_batch_tokens={} remat_policy={} on {mesh}",
+            state.micro_batch_tokens, state.remat_policy
+        )
+    });
+    if before != now {
+        log::warn!(
+            "it ran with {before} and goes on with {now}, so its sums may round differently"
+        );
+    }
+}

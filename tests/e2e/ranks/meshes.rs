@@ -1,0 +1,176 @@
+//! Every mesh follows the one-process run.
+
+use serde_json::json;
+
+use super::{F32, assert_alike};
+use crate::export::draw_weights;
+use crate::resuming::{resumes, rewind, rows, sandbox, train};
+use crate::support::{Sandbox, fixture, read_json, read_text};
+
+/// Rows in a step, and heads: both divide among 1, 2, 3, 4 and 8.
+const ROUND: usize = 24;
+const TEXT: &str = "test_split_size=3 sample_prompts=the";
+
+/// Each mix of data, FSDP and tensor axes on 2, 3, 4 and 8 ranks.
+fn meshes() -> Vec<[usize; 3]> {
+    let divisors = |whole: usize| (1..=whole).filter(move |&part| whole.is_multiple_of(part));
+    let mixes = |ranks| {
+        divisors(ranks).flat_map(move |data| {
+            divisors(ranks / data).map(move |fsdp| [data, fsdp, ranks / data / fsdp])
+        })
+    };
+    [2, 3, 4, 8].into_iter().flat_map(mixes).collect()
+}
+
+/// A fixture's model with enough heads for every mesh, and all its other sizes odd, as `model`.
+fn sandbox_with(family: &str, kv_heads: usize) -> Sandbox {
+    let sandbox = sandbox();
+    sandbox.write("rows.jsonl", rows(32));
+    sandbox.copy(fixture("models/data"), "data");
+    let folder = sandbox.copy(fixture("models").join(family), "model");
+    let mut config = read_json(folder.join("config.json"));
+    let text = if family == "paligemma2" {
+        config["vision_config"]["hidden_size"] = json!(3 * ROUND);
+        config["vision_config"]["num_attention_heads"] = json!(ROUND);
+        config["projection_dim"] = json!(29);
+        &mut config["text_config"]
+    } else {
+        &mut config
+    };
+    (text["num_attention_heads"], text["num_key_value_heads"]) = (json!(ROUND), json!(kv_heads));
+    (text["hidden_size"], text["head_dim"]) = (json!(29), json!(6));
+    draw_weights(&folder, &config);
+    sandbox
+}
+
+/// The three models share the meshes out, and take full training and LoRA in turn, unless
+/// `FT_TEST_MESHES=all` has each do everything.
+fn every_mesh_follows_one_process(sandbox: &Sandbox, turn: usize, data: &str) {
+    let is_whole = std::env::var("FT_TEST_MESHES").is_ok_and(|which| which == "all");
+    let methods = ["use_peft=false", "lora_target_modules=all-linear"];
+    for (method_turn, method) in methods.into_iter().enumerate() {
+        let run = |[replicas, fsdp, tensor]: [usize; 3]| {
+            let output = format!("{replicas}x{fsdp}x{tensor}-{method_turn}");
+            let settings = format!(
+                "{F32} {method} {data} model_name_or_path=model num_train_epochs=2 micro_batch_tokens=96 \
+                 weight_decay=0.1 max_grad_norm=0.5 eval_strategy=epoch \
+                 sample_max_new_tokens=3 per_device_train_batch_size={} --devices {} \
+                 fsdp_parallelism={fsdp} tensor_parallelism={tensor}",
+                ROUND / (replicas * fsdp),
+                replicas * fsdp * tensor
+            );
+            let printed = train(sandbox, &output, &settings).succeeds().stdout;
+            let sample = printed.split_once("Sample prompt").unwrap().1;
+            (sample.split_once("Report").unwrap().0.to_owned(), output)
+        };
+        let (expected, alone) = run([1, 1, 1]);
+        for (index, mesh) in meshes().into_iter().enumerate() {
+            if is_whole || index % 6 == 2 * turn + method_turn {
+                let (sample, output) = run(mesh);
+                assert_alike(sandbox, &output, &alone);
+                assert_eq!(sample, expected, "{output}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tied_model_with_one_kv_head_trains_alike_on_every_mesh() {
+    every_mesh_follows_one_process(&sandbox_with("gemma2", 1), 0, TEXT);
+}
+
+#[test]
+fn an_untied_model_trains_alike_on_every_mesh() {
+    every_mesh_follows_one_process(&sandbox_with("llama", ROUND), 1, TEXT);
+}
+
+#[test]
+fn paligemma_2_trains_alike_on_every_mesh() {
+    every_mesh_follows_one_process(
+        &sandbox_with("paligemma2", 1),
+        2,
+        "dataset_name=data/captions eval_exact_match=true",
+    );
+}
+
+#[test]
+fn ranks_with_and_without_pictures_train_alike() {
+    let sandbox = sandbox();
+    sandbox.copy(fixture("models/gemma3"), "gemma3");
+    sandbox.copy(fixture("models/data"), "data");
+    let turn = |role, text| json!([{"role": role, "content": [{"type": "text", "text": text}]}]);
+    let chat = json!({
+        "images": [],
+        "prompt": turn("user", "Who swims? ".repeat(9)),
+        "completion": turn("assistant", "The otter.".into()),
+    });
+    let file = "data/picture_chats/train.jsonl";
+    sandbox.write(
+        file,
+        read_text(sandbox.path(file)) + &format!("{chat}\n").repeat(6),
+    );
+    let settings = format!(
+        "{F32} model_name_or_path=gemma3 dataset_name=data/picture_chats use_peft=false \
+         num_train_epochs=1 micro_batch_tokens=1 gradient_accumulation_steps=2"
+    );
+    train(
+        &sandbox,
+        "alone",
+        &format!("{settings} per_device_train_batch_size=2"),
+    )
+    .succeeds();
+    for (output, mesh) in [("copies", ""), ("fsdp", "fsdp_parallelism=2")] {
+        train(&sandbox, output, &format!("{settings} --devices 2 {mesh}")).succeeds();
+        assert_alike(&sandbox, output, "alone");
+    }
+}
+
+#[test]
+fn a_checkpoint_from_fsdp_4_resumes_under_tensor_2_and_under_one_process() {
+    for method in ["use_peft=false", "use_peft=true"] {
+        let (sandbox, settings) = (
+            sandbox(),
+            format!("{F32} {method} max_steps=5 save_steps=2"),
+        );
+        train(
+            &sandbox,
+            "whole",
+            &format!("{settings} --devices 4 fsdp_parallelism=-1"),
+        )
+        .succeeds();
+        for (output, mesh) in [
+            ("tensor", "--devices 2 tensor_parallelism=2"),
+            ("alone", ""),
+        ] {
+            rewind(&sandbox, "whole", output, 2);
+            resumes(&sandbox, output, &format!("{settings} {mesh}"), 2);
+            assert_alike(&sandbox, output, "whole");
+        }
+    }
+}
+
+#[test]
+fn the_best_checkpoint_and_its_answers_are_the_same_on_a_mesh() {
+    let sandbox = sandbox();
+    sandbox.copy(fixture("models/data/completion"), "pairs");
+    // The held-out loss falls, so asking for the highest makes the first evaluation the best.
+    let settings = format!(
+        "{F32} dataset_name=pairs max_steps=3 eval_strategy=steps eval_steps=1 greater_is_better=true \
+         load_best_model_at_end=true eval_exact_match=true sample_max_new_tokens=2"
+    );
+    let printed = [
+        ("alone", "per_device_train_batch_size=2"),
+        (
+            "mesh",
+            "--devices 4 fsdp_parallelism=2 tensor_parallelism=2",
+        ),
+    ]
+    .map(|(output, mesh)| {
+        let printed = train(&sandbox, output, &format!("{settings} {mesh}")).succeeds();
+        assert!(printed.stderr.contains("The result is the best checkpoint"));
+        let answers = printed.stdout.split_once("Held-out accuracy").unwrap().1;
+        answers.split_once("Report").unwrap().0.to_owned()
+    });
+    assert_eq!(printed[0], printed[1]);
+    assert_alike(&sandbox, "mesh", "alone");
+}

@@ -1,0 +1,115 @@
+//! Checkpoints that are damaged, edited, old or too new.
+
+use std::fs;
+use std::process::Command;
+
+use super::{WEIGHTS, assert_same, checkpoints, command, resumes, rewind, sandbox, train};
+use crate::support::{Metrics, Sandbox, column, fixture, read_json, run};
+
+#[test]
+fn s7_any_damage_to_the_newest_checkpoint_brings_back_the_one_before() {
+    let (sandbox, settings) = (sandbox(), "max_steps=5 save_steps=2");
+    train(&sandbox, "whole", settings).succeeds();
+    let manifest = read_json(sandbox.path("whole/checkpoint-4/checkpoint.json"));
+    let listed = manifest["files"]
+        .as_object()
+        .unwrap()
+        .keys()
+        .filter(|name| *name != "README.md")
+        .cloned();
+    let files: Vec<_> = listed.chain(["checkpoint.json".into()]).collect();
+    assert!(files.len() > 8, "{files:?}");
+    let cut: fn(&mut Vec<u8>) = |bytes| bytes.truncate(bytes.len() / 2);
+    let flip: fn(&mut Vec<u8>) = |bytes| *bytes.last_mut().unwrap() ^= 1;
+    let cases = files
+        .iter()
+        .map(|file| (file.as_str(), cut))
+        .chain([(WEIGHTS, flip)]);
+    for (number, (file, damage)) in cases.enumerate() {
+        let run = format!("run{number}");
+        rewind(&sandbox, "whole", &run, 4);
+        let path = sandbox.path(&run).join("checkpoint-4").join(file);
+        let mut bytes = fs::read(&path).unwrap();
+        damage(&mut bytes);
+        fs::write(path, bytes).unwrap();
+        let log = resumes(&sandbox, &run, settings, 2);
+        assert!(
+            log.contains("checkpoint-4 is damaged") && log.contains(file),
+            "{log}"
+        );
+        assert_same(&sandbox, &run, "whole");
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn s7_a_full_disk_leaves_the_last_checkpoint_whole_even_with_a_limit_of_one() {
+    let sandbox = sandbox();
+    let settings = "use_peft=false max_steps=6 save_steps=2 report_to=none";
+    train(&sandbox, "whole", settings).succeeds();
+    rewind(&sandbox, "whole", "run", 2);
+    // A limit on a file's size fails a write partway, as a full disk does, and needs no mount.
+    // The weights are below it and the optimiser's file is above.
+    let settings = format!("{settings} save_total_limit=1");
+    let ft = command(&sandbox, "run", &settings);
+    let blocks = sandbox
+        .path("whole/model.safetensors")
+        .metadata()
+        .unwrap()
+        .len()
+        * 3
+        / 2
+        / 512;
+    let mut limited = sandbox.enter(Command::new("sh"));
+    limited.args([
+        "-c",
+        &format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" \"$@\""),
+    ]);
+    run(limited.arg(ft.get_program()).args(ft.get_args())).fails_with(&[
+        "cannot save run/checkpoint-4",
+        "too large",
+        "same command",
+    ]);
+    assert_eq!(checkpoints(&sandbox.path("run")), [2]);
+
+    resumes(&sandbox, "run", &settings, 2);
+    assert_same(&sandbox, "run", "whole");
+    assert_eq!(checkpoints(&sandbox.path("run")), [6]);
+}
+
+#[test]
+fn an_edited_card_does_not_spoil_its_checkpoint() {
+    let (sandbox, settings) = (sandbox(), "max_steps=5 save_steps=2");
+    train(&sandbox, "whole", settings).succeeds();
+    rewind(&sandbox, "whole", "run", 4);
+    sandbox.write("run/checkpoint-4/README.md", "My own words.");
+    resumes(&sandbox, "run", settings, 4);
+}
+
+#[test]
+fn a_checkpoint_of_format_1_resumes_and_a_newer_one_is_refused() {
+    let sandbox = Sandbox::offline();
+    sandbox.copy(fixture("checkpoint-format-1"), "");
+    let from = "resume_from_checkpoint=checkpoint-3";
+    resumes(&sandbox, "run", from, 3);
+    let expected = column(&Metrics::read(sandbox.path("")).train, "loss");
+    let found = column(&Metrics::read(sandbox.path("run")).train, "loss");
+    let is_close = |(found, expected): (&f64, &f64)| (found - expected).abs() < 1e-5 * expected;
+    assert!(
+        found.len() == 8 && found.iter().zip(&expected).all(is_close),
+        "{found:?} against {expected:?}"
+    );
+
+    for file in [
+        "checkpoint-3/checkpoint.json",
+        "run/checkpoint-6/checkpoint.json",
+    ] {
+        let mut manifest = read_json(sandbox.path(file));
+        (manifest["format"], manifest["files"]) = (2.into(), "in another form".into());
+        sandbox.write(file, manifest.to_string());
+    }
+    rewind(&sandbox, "run", "later", 6);
+    for (output, settings) in [("new", from), ("later", "")] {
+        train(&sandbox, output, settings).fails_with(&["format 2", "upgrade"]);
+    }
+}
