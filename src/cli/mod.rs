@@ -1,10 +1,12 @@
 //! The command line: argument parsing and printing, nothing else.
 
+mod cluster;
 mod data;
 mod doctor;
 mod eval;
 mod export;
 mod generate;
+mod jobs;
 mod outcome;
 mod push;
 mod recipe;
@@ -57,6 +59,8 @@ enum Command {
     Export(export::Args),
     /// Upload a model, an adapter or a GGUF file to the Hub
     Push(push::Args),
+    /// Follow or cancel a job on a Kubernetes cluster
+    Jobs(jobs::Args),
     /// Show the hardware and Hub access found, and test the tuned kernels
     Doctor,
     /// One of the processes that `--devices` starts. Its number is there for `ps` to show
@@ -78,6 +82,7 @@ pub fn main() -> ExitCode {
         Command::Report(args) => args.run(),
         Command::Export(args) => args.run(),
         Command::Push(args) => args.run(),
+        Command::Jobs(args) => args.run(),
         Command::Doctor => doctor::run(),
         Command::Rank { .. } => launch::supervised_rank().and_then(train::show),
     };

@@ -8,6 +8,7 @@ use crate::report::PAGE;
 use crate::train::{Evaluation, ExactMatch, Outcome, Sample};
 
 pub(super) fn show(outcome: &Outcome) -> Result<()> {
+    crate::launch::kubernetes::mark_result();
     if let Some(row) = &outcome.train {
         let accuracy = 100.0 * row.mean_token_accuracy;
         line(
@@ -114,7 +115,7 @@ fn score(matches: &ExactMatch) -> String {
     format!("{:.0}% ({correct}/{total})", 100.0 * matches.accuracy())
 }
 
-fn line(label: &str, text: &str) -> Result<()> {
+pub(super) fn line(label: &str, text: &str) -> Result<()> {
     let indented = text.trim().replace('\n', &format!("\n{:18}", ""));
     print(format_args!("{:18}{indented}\n", style(label).bold()))
 }

@@ -2,8 +2,9 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
+use super::cluster::{ClusterArgs, Size};
 use super::settings::SettingsArgs;
 use super::{outcome, print};
 use crate::{
@@ -30,7 +31,7 @@ impl Args {
 /// Where to run, and whether to.
 #[derive(clap::Args)]
 pub(super) struct Launch {
-    /// Check the settings, print them all, and stop
+    /// Check the settings, print them all, and stop. For a cluster, print the manifests
     #[arg(long, alias = "dry_run")]
     dry_run: bool,
 
@@ -38,7 +39,7 @@ pub(super) struct Launch {
     #[arg(long, value_name = "N")]
     devices: Option<NonZeroUsize>,
 
-    /// Nodes to run on
+    /// Nodes to run on. Outside a job, it submits one to Kubernetes, or in a Slurm allocation starts one
     #[arg(long, value_name = "N")]
     nodes: Option<NonZeroUsize>,
 
@@ -46,19 +47,22 @@ pub(super) struct Launch {
     #[arg(long)]
     local: bool,
 
-    /// The container image for a cluster
-    #[arg(long, hide = true)]
-    image: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterArgs,
 }
 
 impl Launch {
     pub fn run(&self, settings: &SettingsArgs) -> Result<()> {
-        let settings = settings.resolve()?;
+        let (debug, settings) = (settings.debug, settings.resolve()?);
         let [devices_asked, nodes] = [self.devices, self.nodes].map(|n| n.map(NonZeroUsize::get));
         let place = (!self.local).then(|| Place::detect(nodes)).transpose();
         let place = place.map_err(BadConfig::mark)?.flatten();
-        if place.is_none() && !self.local && (nodes > Some(1) || self.image.is_some()) {
-            bail!("submitting to a cluster (--nodes 2, --image) is not built");
+        let size = Size {
+            nodes,
+            devices: devices_asked,
+        };
+        if place.is_none() && !self.local && self.cluster.is_wanted(size, self.dry_run) {
+            return self.cluster.run(settings, size, debug, self.dry_run);
         }
         if self.dry_run {
             return print(settings.to_yaml()?);

@@ -29,6 +29,9 @@ pub fn status(error: &anyhow::Error) -> u8 {
     if let Some(&Reported(status)) = error.downcast_ref() {
         return status;
     }
+    if let Some(job) = error.downcast_ref::<super::kubernetes::Failed>() {
+        return job.status;
+    }
     match cause(error) {
         Cause::BadConfig => BAD_CONFIG,
         Cause::Error | Cause::Lost => FAILED,

@@ -3,10 +3,12 @@
 mod agreement;
 mod environment;
 pub mod exit;
+pub mod kubernetes;
 mod local;
 mod rank;
 mod secret;
 mod signals;
+pub mod slurm;
 mod supervisor;
 
 pub use environment::{Place, Role, variable};

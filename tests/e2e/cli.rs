@@ -87,7 +87,6 @@ fn mistakes_are_named() {
             "recipe quickstart --devices 2 fsdp_parallelism=3",
             &["fsdp_parallelism=3", "has 2", "--devices"],
         ),
-        ("recipe quickstart --nodes 2", &["--nodes 2", "not built"]),
     ] {
         assert_eq!(sandbox.ft(line.split(' ')).fails_with(words).stdout, "");
     }

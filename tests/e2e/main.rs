@@ -11,6 +11,8 @@ mod eval;
 mod export;
 mod export_peers;
 mod images;
+mod kubernetes;
+mod launchers;
 mod layers;
 mod parity;
 mod push;

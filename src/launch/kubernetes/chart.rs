@@ -1,0 +1,92 @@
+//! The embedded Helm chart, with a job's values.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use include_dir::{Dir, include_dir};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{list, text, tool};
+
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/recipes/chart");
+
+/// The chart and its values. Each field wins over those above it.
+pub(super) struct Chart {
+    pub defaults: Value,
+    /// The user's `--values`.
+    pub files: Vec<PathBuf>,
+    pub values: Value,
+    /// The user's `--set`.
+    pub assignments: Vec<String>,
+}
+
+/// What the chart makes of its values.
+pub(super) struct Rendered {
+    pub size: String,
+    /// Over all nodes.
+    pub devices: usize,
+    pub queue: String,
+    pub image: String,
+    pub secret: String,
+    /// Where the pods have buckets and claims.
+    pub durable: Vec<PathBuf>,
+}
+
+impl Chart {
+    /// Runs `helm install` or `helm template` on it.
+    pub fn give_to(&self, helm: &mut Command, name: &str) -> Result<String> {
+        let folder = TempDir::with_prefix("ft-chart-").context("cannot write to TMPDIR")?;
+        let [chart, defaults, values] =
+            ["chart", "defaults.json", "values.json"].map(|name| folder.path().join(name));
+        fs::create_dir(&chart)?;
+        FILES.extract(&chart)?;
+        fs::write(&defaults, self.defaults.to_string())?;
+        fs::write(&values, self.values.to_string())?;
+        helm.arg(name).arg(chart);
+        for file in [&defaults].into_iter().chain(&self.files).chain([&values]) {
+            helm.arg("--values").arg(file);
+        }
+        for assignment in &self.assignments {
+            helm.arg("--set").arg(assignment);
+        }
+        tool::run(helm)
+    }
+
+    /// Every manifest, as YAML. It asks no cluster.
+    pub fn manifests(&self, name: &str) -> Result<String> {
+        self.template(name, &[])
+    }
+
+    pub fn render(&self, name: &str) -> Result<Rendered> {
+        let yaml = self.template(name, &["--show-only", "templates/jobset.yaml"])?;
+        let set: Value = serde_saphyr::from_str(&yaml).context("helm printed no JobSet")?;
+        let pod = &set["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"];
+        let container = &pod["containers"][0];
+        let is_durable = |mount: &&Value| {
+            list(pod, "/volumes").iter().any(|volume| {
+                volume["name"] == mount["name"]
+                    && (volume["csi"].is_object() || volume["persistentVolumeClaim"].is_object())
+            })
+        };
+        let mounts = list(container, "/volumeMounts").iter().filter(is_durable);
+        Ok(Rendered {
+            size: text(&set, super::job::SIZE).into(),
+            devices: text(&set, "/metadata/annotations/ft~1devices").parse()?,
+            queue: text(&set, super::job::QUEUE).into(),
+            image: text(container, "/image").into(),
+            secret: text(container, "/envFrom/0/secretRef/name").into(),
+            durable: mounts
+                .map(|mount| text(mount, "/mountPath").into())
+                .collect(),
+        })
+    }
+
+    fn template(&self, name: &str, flags: &[&str]) -> Result<String> {
+        // With no cluster to ask, an older Helm assumes a Kubernetes that the chart refuses.
+        let template = ["template", "--kube-version=1.34.0"];
+        self.give_to(Command::new("helm").args(template).args(flags), name)
+    }
+}

@@ -1,0 +1,273 @@
+//! The local files that a run's settings name, which travel with the job if they are small.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use flate2::{Compression, write::GzEncoder};
+use glob::Pattern;
+use image::ImageFormat;
+use serde_json::Value;
+
+use crate::data::source::{Source, SourceSpec};
+use crate::hub::RepoId;
+use crate::settings::{DataFiles, Settings};
+
+/// Helm keeps a release in one Secret of 1 MiB, in which the archive stands twice, in base64.
+const LARGEST_ARCHIVE: ByteSize = ByteSize::kib(300);
+/// More than could be compressed to that, so it is refused unread.
+const LARGEST_CONTENT: ByteSize = ByteSize::mib(16);
+const MOST_FILES: usize = 2000;
+/// Where files from outside the current folder go, in the pod's.
+const OUTSIDE: &str = "./sent";
+const WHERE_TO_PUT: &str = "copy it to a bucket or a volume claim, give that as --mount \
+    gs://BUCKET:/data or --mount CLAIM:/data, and name it by its path there; or push it to the Hub";
+
+/// Whether a pod can reach a path as it is, and it outlasts the pod.
+pub(super) fn is_reachable(path: &Path, mounts: &[PathBuf]) -> bool {
+    let is_mounted = |path: PathBuf| mounts.iter().any(|mount| path.starts_with(mount));
+    path.to_string_lossy().contains("://") || tidy(path).is_some_and(is_mounted)
+}
+
+/// The path without `.` and `..`, unless it climbs above its start.
+fn tidy(path: &Path) -> Option<PathBuf> {
+    let mut tidy = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir => tidy.pop().then_some(())?,
+            _ => tidy.push(part),
+        }
+    }
+    Some(tidy)
+}
+
+fn hidden_parts(path: &Path) -> usize {
+    let is_hidden = |part: &Component| match part {
+        Component::Normal(name) => name.as_encoded_bytes().starts_with(b"."),
+        _ => false,
+    };
+    path.components().filter(is_hidden).count()
+}
+
+/// A local path's place in the pod's working folder, which mirrors the current one.
+fn place_of(path: &Path) -> Result<PathBuf> {
+    if let Some(inside) = tidy(path).filter(|path| path.is_relative()) {
+        return Ok(Path::new(".").join(inside));
+    }
+    let whole = tidy(&std::path::absolute(path)?).unwrap_or_default();
+    let names = whole
+        .components()
+        .filter(|part| matches!(part, Component::Normal(_)));
+    Ok(Path::new(OUTSIDE).join(names.collect::<PathBuf>()))
+}
+
+/// The files to send.
+pub(super) struct Parcel<'a> {
+    mounts: &'a [PathBuf],
+    /// Each file's local path, by its place in the pod.
+    files: BTreeMap<PathBuf, PathBuf>,
+    bytes: u64,
+    /// The settings that named them, as `key=path`.
+    pub named: Vec<String>,
+}
+
+impl<'a> Parcel<'a> {
+    /// Finds the files, and points the settings at where they will be.
+    pub fn gather(settings: &mut Settings, mounts: &'a [PathBuf]) -> Result<Self> {
+        let mut parcel = Self {
+            mounts,
+            files: BTreeMap::new(),
+            bytes: 0,
+            named: Vec::new(),
+        };
+        let data = &mut settings.data;
+        (data.dataset_name.iter_mut()).try_for_each(|name| parcel.add("dataset_name", name))?;
+        for entry in &mut data.datasets {
+            let is_format = ["json", "csv", "parquet", "arrow", "text"].contains(&&*entry.path);
+            // Otherwise `data_dir` is within `path`, and `data_files` are within that.
+            let paths = match (&mut entry.data_dir, &mut entry.data_files) {
+                (Some(folder), _) if is_format => vec![folder],
+                (_, Some(DataFiles::Train(files))) if is_format => files.iter_mut().collect(),
+                (_, Some(DataFiles::BySplit(splits))) if is_format => {
+                    splits.values_mut().flatten().collect()
+                }
+                _ => vec![&mut entry.path],
+            };
+            (paths.into_iter()).try_for_each(|path| parcel.add("datasets", path))?;
+        }
+        // What is too large is refused before its rows are read.
+        parcel.pack()?;
+        parcel.add_pictures()?;
+
+        let model = &mut settings.model_name_or_path;
+        let is_scratch = model.starts_with(Settings::SCRATCH);
+        let mut folder = model.split_off(if is_scratch {
+            Settings::SCRATCH.len()
+        } else {
+            0
+        });
+        parcel.add("model_name_or_path", &mut folder)?;
+        model.push_str(&folder);
+        let others = [
+            (
+                "tokenizer_name_or_path",
+                &mut settings.tokenizer_name_or_path,
+            ),
+            ("chat_template_path", &mut data.chat_template_path),
+        ];
+        for (key, name) in others {
+            name.iter_mut().try_for_each(|name| parcel.add(key, name))?;
+        }
+        if let Some(checkpoint) = &mut settings.resume_from_checkpoint {
+            let mut name = checkpoint.to_string_lossy().into_owned();
+            let key = "resume_from_checkpoint";
+            ensure!(
+                checkpoint.exists() || is_reachable(checkpoint, mounts),
+                "{key}={name} is neither here nor under a --mount"
+            );
+            parcel.add(key, &mut name)?;
+            *checkpoint = name.into();
+        }
+        Ok(parcel)
+    }
+
+    /// Takes the file, folder or glob that a setting names, if it names one that the pod lacks.
+    fn add(&mut self, key: &str, name: &mut String) -> Result<()> {
+        let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
+            (Some(rest), Some(home)) => home.join(rest),
+            _ => PathBuf::from(&name),
+        };
+        if is_reachable(&path, self.mounts) {
+            return Ok(());
+        }
+        let setting = format!("{key}={name}");
+        let literal = Pattern::escape(&path.to_string_lossy());
+        let pattern = match path.is_dir() {
+            true => format!("{}/**/*", literal.trim_end_matches('/')),
+            false if path.exists() => literal,
+            false if is_no_path(name) => return Ok(()),
+            // `datasets` lets `**` stand for a file's name too.
+            false => match path
+                .file_name()
+                .and_then(|last| last.to_str()?.strip_prefix("**"))
+            {
+                Some(rest) => path
+                    .with_file_name(format!("**/*{rest}"))
+                    .display()
+                    .to_string(),
+                None => path.display().to_string(),
+            },
+        };
+        let mut is_found = false;
+        for file in glob::glob(&pattern).context(setting.clone())? {
+            let file = file.context(setting.clone())?;
+            // A folder's hidden files, such as .env or .git, are not the job's.
+            if file.is_file() && hidden_parts(&file) <= hidden_parts(&path) {
+                is_found = true;
+                self.take(place_of(&file)?, file).context(setting.clone())?;
+            }
+        }
+        ensure!(
+            is_found,
+            "{setting} names no file here, and is under no --mount: check the path"
+        );
+        if path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+            *name = place_of(&path)?.to_string_lossy().into_owned();
+        }
+        self.named.push(setting);
+        Ok(())
+    }
+
+    fn take(&mut self, place: PathBuf, file: PathBuf) -> Result<()> {
+        let bytes = file.metadata()?.len();
+        if self.files.insert(place, file).is_none() {
+            self.bytes += bytes;
+        }
+        ensure!(
+            self.bytes <= LARGEST_CONTENT.0 && self.files.len() <= MOST_FILES,
+            "it is too large to send with the job ({LARGEST_ARCHIVE} compressed, in {MOST_FILES} files): {WHERE_TO_PUT}"
+        );
+        Ok(())
+    }
+
+    /// Takes the pictures that the rows of the files so far name.
+    fn add_pictures(&mut self) -> Result<()> {
+        for (place, file) in self.files.clone() {
+            for name in pictures_in(&file) {
+                let [local, remote] =
+                    [&file, &place].map(|rows| rows.with_file_name("").join(&name));
+                if !local.is_file() || is_reachable(&name, self.mounts) {
+                    continue;
+                }
+                let setting = || format!("the picture {} of {}", name.display(), file.display());
+                match tidy(&remote).filter(|remote| remote.is_relative()) {
+                    Some(remote) => (self.take(place_of(&remote)?, local)).with_context(setting)?,
+                    None => bail!(
+                        "{} would not be at that path in a pod: make the path relative to the \
+                         file; or, with the data, {WHERE_TO_PUT}",
+                        setting()
+                    ),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A .tar.gz, unless there is nothing to send.
+    pub fn pack(&self) -> Result<Option<Vec<u8>>> {
+        if self.files.is_empty() {
+            return Ok(None);
+        }
+        let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::best()));
+        archive.mode(tar::HeaderMode::Deterministic);
+        for (place, file) in &self.files {
+            (File::open(file).and_then(|mut content| archive.append_file(place, &mut content)))
+                .with_context(|| format!("cannot read {}", file.display()))?;
+        }
+        let bytes = archive.into_inner()?.finish()?;
+        let size = ByteSize(bytes.len() as u64);
+        ensure!(
+            size <= LARGEST_ARCHIVE,
+            "{} is too large to send with the job ({size} compressed, and the limit is \
+             {LARGEST_ARCHIVE}): {WHERE_TO_PUT}",
+            self.named.join(" with ")
+        );
+        Ok(Some(bytes))
+    }
+}
+
+/// Whether a name that matches nothing here is a Hub id, or such as `builtin:dates`.
+fn is_no_path(name: &str) -> bool {
+    const FILES: &str = "arrow csv gz j2 jinja json jsonl ndjson npy parquet tar tsv txt zst";
+    let extension = Path::new(name).extension().unwrap_or_default();
+    let is_file = FILES
+        .split(' ')
+        .any(|known| extension.eq_ignore_ascii_case(known));
+    let is_word = |(kind, _): (&str, _)| kind.chars().all(|c| c.is_ascii_lowercase());
+    name.split_once(':').is_some_and(is_word) || (RepoId::is_valid(name) && !is_file)
+}
+
+/// The values in a data file that could be a picture's path. Any other file has none.
+fn pictures_in(file: &Path) -> Vec<PathBuf> {
+    fn visit(value: &Value, found: &mut Vec<PathBuf>) {
+        match value {
+            Value::Object(entries) => entries.values().for_each(|value| visit(value, found)),
+            Value::Array(items) => items.iter().for_each(|value| visit(value, found)),
+            Value::String(text) if ImageFormat::from_path(text).is_ok() => {
+                found.push(text.trim_start_matches("file://").replace('\\', "/").into());
+            }
+            _ => {}
+        }
+    }
+    let mut found = Vec::new();
+    // With `./`, no name is taken for a Hub id.
+    let name = Path::new(".").join(file);
+    let source = Source::resolve(&SourceSpec::new(name.to_string_lossy(), "train"));
+    for chunk in source.iter().flat_map(Source::chunks).flatten() {
+        (chunk.rows().flatten()).for_each(|row| visit(&row.fields.into(), &mut found));
+    }
+    found
+}

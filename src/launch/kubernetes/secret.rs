@@ -1,0 +1,82 @@
+//! The variables that reach the pods in a Secret, and by no other way.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::OsString;
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::{comm, launch::variable};
+
+pub(super) const HUB_TOKEN: &str = "HF_TOKEN";
+
+/// It has no `Debug`, so that its values cannot reach a log.
+pub(super) struct Secret {
+    pub name: String,
+    values: BTreeMap<String, OsString>,
+}
+
+impl Secret {
+    /// A new secret for the job's ranks, the Hub token if there is one, and the variables named.
+    pub fn new(job: &str, names: &[String]) -> Result<Self> {
+        let own = comm::Secret::random_text();
+        let mut values = BTreeMap::from([(variable::SECRET.to_owned(), own.into())]);
+        let token = env::var_os(HUB_TOKEN).filter(|token| !token.is_empty());
+        values.extend(token.map(|token| (HUB_TOKEN.to_owned(), token)));
+        for name in names {
+            // Neither message repeats a word that could be a value: `--env $TOKEN` is an easy slip.
+            ensure!(
+                !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
+                "--env takes a variable's name alone, so that its value stays off the command line: \
+                 export NAME=VALUE, and then give --env NAME"
+            );
+            let value =
+                env::var_os(name).with_context(|| match name.contains(char::is_lowercase) {
+                    true => "--env names a variable that is not set here: export it first".into(),
+                    false => {
+                        format!("--env {name}: that variable is not set here; export it first")
+                    }
+                })?;
+            values.insert(name.clone(), value);
+        }
+        Ok(Self {
+            name: format!("{job}-secrets"),
+            values,
+        })
+    }
+
+    pub fn keys(&self) -> Vec<&str> {
+        self.values.keys().map(String::as_str).collect()
+    }
+
+    /// Selects the Secret that `ft` made for a job, and never one that a user did.
+    pub fn selector(job: &str) -> String {
+        format!("--selector=app.kubernetes.io/managed-by=ft,app.kubernetes.io/instance={job}")
+    }
+
+    /// The JobSet owns it, so that it goes however the job is removed.
+    pub fn manifest(&self, set: &Value) -> Value {
+        let encoded = (self.values.iter())
+            .map(|(name, value)| (name, BASE64_STANDARD.encode(value.as_encoded_bytes())));
+        json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {
+                "name": self.name,
+                "labels": {
+                    "app.kubernetes.io/managed-by": "ft",
+                    "app.kubernetes.io/instance": set["metadata"]["name"],
+                },
+                "ownerReferences": [{
+                    "apiVersion": set["apiVersion"],
+                    "kind": set["kind"],
+                    "name": set["metadata"]["name"],
+                    "uid": set["metadata"]["uid"],
+                }],
+            },
+            "data": encoded.collect::<BTreeMap<_, _>>(),
+        })
+    }
+}

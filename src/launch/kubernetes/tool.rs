@@ -1,0 +1,62 @@
+//! Runs `helm` and `kubectl`.
+
+use std::io::{ErrorKind, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, anyhow, bail};
+use regex::Regex;
+use serde_json::Value;
+
+/// What the two print around a message: Go's log lines, and where in the chart it was raised.
+static NOISE: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern =
+        r"(?m)^[EWI]\d{4} .*\n|^[Ee]rror: |execution error at \(\S+\): |^Use --debug flag.*";
+    Regex::new(pattern).expect("a valid pattern")
+});
+
+/// Starts a command with all three of its streams piped.
+pub(super) fn start(command: &mut Command) -> Result<Child> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let command = command.stdin(Stdio::piped()).stdout(Stdio::piped());
+    (command.stderr(Stdio::piped()).spawn()).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => anyhow!("`{program}` is not on PATH: install it"),
+        _ => anyhow!("cannot start {program}: {error}"),
+    })
+}
+
+/// Waits for a command, and gives its output, or its own words if it failed.
+pub(super) fn finish(child: Child) -> Result<String> {
+    let output = child.wait_with_output()?;
+    if !output.status.success() {
+        let message = String::from_utf8_lossy(&output.stderr);
+        match NOISE.replace_all(&message, "").trim() {
+            "" => bail!("it ended with {}", output.status),
+            message => bail!("{message}"),
+        }
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+pub(super) fn run(command: &mut Command) -> Result<String> {
+    finish(start(command)?)
+}
+
+/// Runs a command that reads `input` whole before it writes. No other process can see that input.
+pub(super) fn feed(command: &mut Command, input: &Value) -> Result<String> {
+    let mut child = start(command)?;
+    if let Some(stdin) = &mut child.stdin {
+        // If it has ended already, its own message says more than a broken pipe would.
+        let _ = stdin.write_all(input.to_string().as_bytes());
+    }
+    finish(child)
+}
+
+/// What a command prints as JSON, or null if it prints nothing.
+pub(super) fn json(command: &mut Command) -> Result<Value> {
+    match run(command.arg("--output=json"))?.trim() {
+        "" => Ok(Value::Null),
+        text => serde_json::from_str(text)
+            .with_context(|| format!("{} printed no JSON", command.get_program().display())),
+    }
+}

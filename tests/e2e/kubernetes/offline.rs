@@ -1,0 +1,209 @@
+//! `--nodes N` with no cluster.
+
+use std::collections::BTreeSet;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ft::{Settings, Sources};
+use rand::{Rng, SeedableRng};
+use serde_json::Value;
+
+use super::{HUB_TOKEN, assert_says, ft, job_of, text};
+use crate::support::{Sandbox, run};
+
+/// What `--dry-run` prints.
+struct Manifests(Vec<Value>);
+
+impl Manifests {
+    #[track_caller]
+    fn of(sandbox: &Sandbox, line: &str) -> Self {
+        let yaml = run(ft(sandbox, line).arg("--dry-run")).succeeds().stdout;
+        Self(serde_saphyr::from_multiple(&yaml).unwrap())
+    }
+
+    fn find(&self, pointer: &str) -> Option<&Value> {
+        self.0.iter().find_map(|object| object.pointer(pointer))
+    }
+
+    fn settings(&self) -> Settings {
+        let config = text(self.find("/data/config.yaml").unwrap());
+        Sources::new()
+            .yaml("config", config)
+            .unwrap()
+            .resolve()
+            .unwrap()
+    }
+
+    fn files(&self) -> BTreeSet<String> {
+        let encoded = self.find("/binaryData/files.tar.gz").map(text);
+        let Some(bytes) = encoded.map(|text| BASE64_STANDARD.decode(text).unwrap()) else {
+            return BTreeSet::new();
+        };
+        let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(&bytes[..]));
+        let entries = archive.entries().unwrap();
+        entries
+            .map(|entry| entry.unwrap().path().unwrap().display().to_string())
+            .collect()
+    }
+}
+
+#[test]
+fn with_no_cluster_the_error_names_the_choices() {
+    let sandbox = Sandbox::offline();
+    let mut command = ft(&sandbox, "recipe paligemma2 --nodes 4");
+    run(command.env("PATH", sandbox.path("empty"))).fails_with(&[
+        "kubectl",
+        "--local",
+        "--dry-run",
+        "Slurm",
+    ]);
+    run(&mut ft(
+        &sandbox,
+        "recipe paligemma2 --nodes 4 lerning_rate=1",
+    ))
+    .fails_with(&["`learning_rate`"]);
+}
+
+#[test]
+fn a_value_given_to_env_is_refused_and_not_repeated() {
+    let sandbox = Sandbox::offline();
+    for word in [format!("HF_TOKEN={HUB_TOKEN}"), HUB_TOKEN.into()] {
+        let line = format!("recipe paligemma2 --nodes 4 --dry-run --env {word}");
+        let printed = run(&mut ft(&sandbox, &line)).fails_with(&["--env", "export"]);
+        assert!(!printed.stderr.contains(HUB_TOKEN));
+    }
+}
+
+#[test]
+#[ignore = "needs helm"]
+fn a_dry_run_prints_manifests_with_placeholders_and_no_secret() {
+    let sandbox = Sandbox::offline();
+    let printed =
+        run(ft(&sandbox, "recipe paligemma2 --nodes 4 --dry-run").env("HF_TOKEN", HUB_TOKEN))
+            .succeeds();
+    assert_says(
+        &printed.stdout,
+        &[
+            "output_dir: gs://PLACEHOLDER/",
+            "image: \"PLACEHOLDER\"",
+            "# PLACEHOLDER stands",
+        ],
+    );
+    assert!(!printed.stdout.contains(HUB_TOKEN) && !printed.stdout.contains("kind: Secret"));
+
+    for recipe in crate::recipes::recipes() {
+        let line = format!("recipe {recipe} output_dir=gs://a/b");
+        let local = run(ft(&sandbox, &line).arg("--dry-run")).succeeds().stdout;
+        let manifests = Manifests::of(
+            &sandbox,
+            &format!("{line} --accelerator v5e-256 --slices 2"),
+        );
+        assert_eq!(manifests.find("/data/config.yaml").unwrap(), &local);
+    }
+
+    // The flags win over a file of values.
+    sandbox.write(
+        "values.yaml",
+        "{queue: q, workload: {gpus: 32, image: theirs}}",
+    );
+    let manifests = Manifests::of(&sandbox, "recipe paligemma2 --values values.yaml --nodes 2");
+    let job = job_of(manifests.0.last().unwrap());
+    assert_eq!(job["parallelism"], 2);
+    assert_eq!(job["template"]["spec"]["containers"][0]["image"], "theirs");
+
+    for (flags, words) in [
+        ("--nodes 2 tensor_parallelism=3", "has 16"),
+        ("--nodes 2 --accelerator a5", "unknown accelerator"),
+        ("--nodes 2 --mount gs://bucket/folder:/data", "whole bucket"),
+        ("--nodes 2 --name First", "small letter"),
+    ] {
+        run(&mut ft(
+            &sandbox,
+            &format!("recipe paligemma2 --dry-run {flags}"),
+        ))
+        .fails_with(&[words]);
+    }
+}
+
+#[test]
+#[ignore = "needs helm"]
+fn small_local_files_are_sent_and_others_are_told_where_to_go() {
+    const JOB: &str = "recipe quickstart --nodes 2 --mount gs://bucket:/mounted";
+    let sandbox = Sandbox::offline();
+    for name in [
+        "set/train.jsonl",
+        "set/more/test.jsonl",
+        "set/.env",
+        "set/.git/config",
+        "chat.jinja",
+        "seen/a.png",
+        "seen/b.png",
+    ] {
+        sandbox.write(name, "{\"text\": \"a\"}\n");
+    }
+    sandbox.write(
+        "seen/rows.jsonl",
+        "{\"image\": \"a.png\", \"text\": \"a\"}\n",
+    );
+    for (settings, files) in [
+        (
+            "dataset_name=set chat_template_path=chat.jinja",
+            &["chat.jinja", "set/more/test.jsonl", "set/train.jsonl"][..],
+        ),
+        (
+            "model_name_or_path=scratch:set/more tokenizer_name_or_path=train:bpe",
+            &["set/more/test.jsonl"],
+        ),
+        ("dataset_name=set/t*.jsonl", &["set/train.jsonl"]),
+        (
+            r#"datasets=[{"path":"json","data_files":"set/train.jsonl"}]"#,
+            &["set/train.jsonl"],
+        ),
+        (
+            "dataset_name=seen/rows.jsonl",
+            &["seen/a.png", "seen/rows.jsonl"],
+        ),
+        (
+            "dataset_name=/mounted/rows.jsonl model_name_or_path=owner/model",
+            &[],
+        ),
+    ] {
+        let found = Manifests::of(&sandbox, &format!("{JOB} {settings}")).files();
+        assert_eq!(Vec::from_iter(&found), files, "{settings}");
+    }
+    let outside = sandbox.path("set/train.jsonl");
+    let manifests = Manifests::of(
+        &sandbox,
+        &format!("{JOB} dataset_name={}", outside.display()),
+    );
+    let sent = manifests.files().pop_first().unwrap();
+    assert_eq!(
+        manifests.settings().data.dataset_name,
+        Some(format!("./{sent}"))
+    );
+
+    let mut noise = vec![0; 400 << 10];
+    rand_chacha::ChaCha8Rng::seed_from_u64(1).fill(&mut noise[..]);
+    sandbox.write("model/model.safetensors", noise);
+    sandbox.write(
+        "far.jsonl",
+        serde_json::json!({"image": sandbox.path("seen/a.png")}).to_string(),
+    );
+    for (settings, words) in [
+        (
+            "model_name_or_path=model",
+            &["model_name_or_path=model", "too large", "--mount"][..],
+        ),
+        ("dataset_name=absent.jsonl", &["absent.jsonl", "no file"]),
+        (
+            "dataset_name=/elsewhere/rows",
+            &["/elsewhere/rows", "--mount"],
+        ),
+        ("dataset_name=far.jsonl", &["a.png", "relative"]),
+        (
+            "resume_from_checkpoint=runs/checkpoint-5",
+            &["resume_from_checkpoint", "--mount"],
+        ),
+    ] {
+        run(&mut ft(&sandbox, &format!("{JOB} --dry-run {settings}"))).fails_with(words);
+    }
+}

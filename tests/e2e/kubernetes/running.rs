@@ -1,0 +1,203 @@
+//! The rendered pods run, as local processes, while `ft` follows them through the API server.
+
+use std::fs::File;
+
+use ft::Sources;
+use serde_json::{Value, json};
+
+use super::kubelet::{Container, Kubelet};
+use super::server::Server;
+use super::{AWKWARD, assert_says, eventually, ft};
+use crate::launchers::stand_in;
+use crate::resuming::{Running, assert_same};
+use crate::support::{read_text, repository, run};
+
+const AWKWARD_YAML: &str = r#""it's \"so\": $(NNODES) $$ $HOME `id` {{ .Release.Name }} <no value> # \\n\n---\n\t é\x7f\N\L ""#;
+
+fn cluster() -> Server {
+    Server::bare().with_job_sets().with_controllers()
+}
+
+fn cpu_node(server: &Server) -> Kubelet<'_> {
+    let kubelet = Kubelet::new(server);
+    kubelet.add_node("cpu", json!({}), ("nvidia.com/gpu", 0));
+    kubelet
+}
+
+/// Submits the job `name`, to write in `claim/run`, and follows it into `name.out` and `name.err`.
+fn submit(server: &Server, name: &str, line: &str, more: &[&str]) -> Running {
+    let claim = server.sandbox.path("claim").display().to_string();
+    let flags =
+        format!("--name {name} --image ft --yes --mount runs:{claim} output_dir={claim}/run");
+    let [out, err] = ["out", "err"]
+        .map(|end| File::create(server.sandbox.path(format!("{name}.{end}"))).unwrap());
+    let mut command = ft(&server.sandbox, &format!("{line} {flags}"));
+    let follower = Running(command.args(more).stdout(out).stderr(err).spawn().unwrap());
+    await_words(server, name, "Submitted");
+    follower
+}
+
+#[track_caller]
+fn await_words(server: &Server, name: &str, words: &str) {
+    let log = || read_text(server.sandbox.path(format!("{name}.err")));
+    eventually(words, || {
+        let log = log();
+        assert!(
+            log.contains(words) || !log.contains("error: the job"),
+            "{log}"
+        );
+        log.contains(words).then_some(())
+    });
+}
+
+fn start(server: &Server, kubelet: &Kubelet, name: &str) -> (Vec<Value>, Vec<Container>) {
+    let pods = server.start_jobs(name);
+    let containers = pods.iter().map(|pod| kubelet.start(pod)).collect();
+    (pods, containers)
+}
+
+fn status(follower: &mut Running) -> Option<i32> {
+    eventually("the follower's end", || follower.0.try_wait().unwrap()).code()
+}
+
+#[test]
+#[ignore = "needs helm, a Kubernetes control plane and the JobSet schema"]
+fn four_pods_that_are_killed_and_preempted_give_the_unbroken_result() {
+    const RUN: &str = "recipe quickstart --debug --nodes 4 max_steps=90 save_steps=10 \
+        lora_dropout=0.1 per_device_train_batch_size=2 eval_exact_match=false";
+    let server = cluster();
+    let (kubelet, sandbox) = (cpu_node(&server), &server.sandbox);
+    let prompts = format!("sample_prompts={}", json!(["a \"b\"\n$(NNODES) {{ c }}"]));
+    let local = format!("{RUN} --local output_dir=unbroken");
+    let unbroken = run(ft(sandbox, &local).arg(&prompts)).succeeds().stdout;
+
+    let mut follower = submit(&server, "job", RUN, &[&prompts]);
+    let break_after = |step: usize, containers: &[Container], signal| {
+        let manifest = sandbox.path(format!("claim/run/checkpoint-{step}/checkpoint.json"));
+        eventually("a checkpoint", || manifest.exists().then_some(()));
+        containers[2].signal(signal);
+    };
+    let (_, containers) = start(&server, &kubelet, "job");
+    break_after(10, &containers, "KILL");
+    assert_eq!(kubelet.finish(containers), [1, 1, 137, 1]);
+    await_words(&server, "job", "The job is stopping");
+    assert_eq!(server.judge("job"), "RestartJobSet");
+
+    let (_, containers) = start(&server, &kubelet, "job");
+    break_after(40, &containers, "TERM");
+    assert_eq!(kubelet.finish(containers), [143; 4]);
+    await_words(&server, "job", "Stopped after step");
+    assert_eq!(server.judge("job"), "RestartJobSetAndIgnoreMaxRestarts");
+
+    let (pods, containers) = start(&server, &kubelet, "job");
+    assert_eq!(kubelet.finish(containers), [0; 4]);
+    assert_eq!(server.judge("job"), "Complete");
+    assert_eq!(status(&mut follower), Some(0));
+    assert_same(sandbox, "claim/run", "unbroken");
+
+    // The log comes whole and once, though its stream was cut, and the result goes apart from it.
+    let [out, err] = ["job.out", "job.err"].map(|name| read_text(sandbox.path(name)));
+    let log = kubelet.log(&pods[0]);
+    let (progress, result) = log.split_once("== Result ==\n").unwrap();
+    let is_ours = |line: &&str| line.starts_with("After restart 2, ");
+    let relayed: String = err
+        .split_inclusive('\n')
+        .filter(|line| !is_ours(line))
+        .collect();
+    assert!(
+        relayed.ends_with(progress),
+        "{err}\n--- and the pod's:\n{log}"
+    );
+    assert_says(progress, &["Resuming from"]);
+    assert_eq!(out, result);
+    let metrics = |text: &str| text.split("Report").next().map(String::from);
+    assert_eq!(metrics(&out), metrics(&unbroken));
+    assert_says(&out, &["Training loss", "$(NNODES) {{ c }}"]);
+
+    assert_eq!(
+        server.ft("jobs logs job").succeeds().stdout,
+        format!("{progress}{result}")
+    );
+    assert_eq!(
+        server.ft("jobs logs job --node 3").succeeds().stdout,
+        kubelet.log(&pods[3])
+    );
+    assert_says(
+        &server.ft("jobs status job").succeeds().stdout,
+        &["completed", "Restarts          2"],
+    );
+}
+
+#[test]
+#[ignore = "needs helm, a Kubernetes control plane and the JobSet schema"]
+fn what_is_sent_arrives_unchanged_and_a_failure_gives_its_status() {
+    let server = cluster();
+    let (kubelet, sandbox) = (cpu_node(&server), &server.sandbox);
+
+    // A column that the data lacks is found only in the pods.
+    let rows = format!("{}\n", json!({"words": AWKWARD}));
+    sandbox.write("data/rows.jsonl", &rows);
+    sandbox.write("run.yaml", format!("sample_prompts: [{AWKWARD_YAML}]"));
+    let line = "train --recipe quickstart --debug --config run.yaml --nodes 2 dataset_name=data/rows.jsonl";
+    let mut follower = submit(&server, "bad", line, &[]);
+    let (_, containers) = start(&server, &kubelet, "bad");
+    let root = containers[1].root.join("workload");
+    assert_eq!(kubelet.finish(containers), [2, 2]);
+    assert_eq!(server.judge("bad"), "FailJobSet");
+    assert_eq!(status(&mut follower), Some(2));
+    assert_says(
+        &read_text(sandbox.path("bad.err")),
+        &["not retried", "words"],
+    );
+    assert_says(
+        &server.ft("jobs status bad").succeeds().stdout,
+        &["failed", "exited with 2", "words"],
+    );
+    assert_eq!(read_text(root.join("work/data/rows.jsonl")), rows);
+    let settings = Sources::new()
+        .file(root.join("configs/config.yaml"))
+        .unwrap();
+    assert_eq!(settings.resolve().unwrap().sample_prompts, [AWKWARD]);
+
+    // With plain Helm and no Secret, on an A4 node, where gIB's settings give way to the user's.
+    kubelet.add_node(
+        "a4",
+        json!({"cloud.google.com/gke-accelerator": "nvidia-b200"}),
+        ("nvidia.com/gpu", 8),
+    );
+    stand_in(sandbox, "gib", "export NCCL_NET=gIB NCCL_DEBUG=VERSION");
+    let launcher = "printf '%s|' \"$1\" \"$2\" \"$GIVEN\" $NCCL_NET $NCCL_DEBUG ${#FT_JOB_SECRET} >seen; exit 9";
+    let values = json!({
+        "workload_launcher": launcher,
+        "workload": {
+            "image": "ft",
+            "max_workload_restarts": 0,
+            "arguments": ["ARGUMENT", 1_000_000],
+            "envs": [
+                {"name": "GIVEN", "value": "ARGUMENT"},
+                {"name": "NCCL_INIT_SCRIPT", "value": sandbox.path("bin/gib")},
+            ],
+        },
+    });
+    sandbox.write(
+        "values.yaml",
+        values.to_string().replace("\"ARGUMENT\"", AWKWARD_YAML),
+    );
+    sandbox.write("config", AWKWARD);
+    let mut helm =
+        server.command("helm install plain --values values.yaml --set-file workload_config=config");
+    run(helm.arg(repository("recipes/chart"))).succeeds();
+    let (pods, containers) = start(&server, &kubelet, "plain");
+    assert_eq!(pods[0]["spec"]["nodeName"], "a4");
+    let root = containers[0].root.join("workload");
+    assert_eq!(kubelet.finish(containers), [9]);
+    assert_eq!(
+        read_text(root.join("work/seen")),
+        format!("{AWKWARD}|1000000|{AWKWARD}|gIB|WARN|36|")
+    );
+    assert_eq!(read_text(root.join("configs/config.yaml")), AWKWARD);
+    assert_eq!(server.judge("plain"), "RestartJobSet");
+    let followed = server.ft("jobs logs plain --follow");
+    assert_eq!(followed.code, Some(9));
+    followed.fails_with(&["no restart left", "node 0 exited with 9"]);
+}
