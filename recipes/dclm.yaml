@@ -11,7 +11,7 @@ output_dir: runs/dclm
 max_length: 2048
 test_split_size: 512
 
-per_device_train_batch_size: 512
+global_batch_size: 512
 max_steps: 8000
 
 eval_steps: 500

@@ -23,6 +23,7 @@ max_steps: 15
 
 logging_steps: 1
 save_strategy: "no"
+save_result: false
 
 libtpu_init_args:
   - --xla_tpu_enable_data_parallel_all_reduce_opt=true

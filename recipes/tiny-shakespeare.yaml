@@ -18,7 +18,7 @@ warmup_steps: 200
 weight_decay: 0.1
 weight_decay_skips: [norm, embedding]
 
-per_device_train_batch_size: 128
+global_batch_size: 128
 max_steps: 3000
 
 eval_strategy: steps

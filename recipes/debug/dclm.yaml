@@ -6,7 +6,7 @@ output_dir: runs/dclm-debug
 max_length: 64
 learning_rate: 3.0e-3
 warmup_steps: 2
-per_device_train_batch_size: 8
+global_batch_size: 8
 max_steps: 12
 logging_steps: 1
 eval_steps: 6

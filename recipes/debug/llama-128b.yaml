@@ -5,3 +5,4 @@ max_length: 64
 bf16: false
 learning_rate: 3.0e-3
 per_device_train_batch_size: 2
+save_result: true

@@ -10,7 +10,10 @@ use serde_json::json;
 
 use super::print;
 use super::settings::SettingsArgs;
-use crate::data::{Affected, Counts, Data, Example, IGNORED_LABEL, ModelLimits, Tokenizer};
+use crate::comm::World;
+use crate::data::{
+    Affected, Counts, Data, Example, IGNORED_LABEL, ModelLimits, Position, Tokenizer,
+};
 use crate::hub::ModelFiles;
 use crate::models::DecoderConfig;
 use crate::settings::Settings;
@@ -37,6 +40,10 @@ pub(super) struct Args {
     /// Show the evaluation split's examples, whatever `eval_strategy` is
     #[arg(long)]
     eval_split: bool,
+
+    /// Also read a whole epoch and the evaluation split, which finds any fault in token shards
+    #[arg(long, conflicts_with = "json")]
+    check: bool,
 }
 
 impl Args {
@@ -67,10 +74,26 @@ impl Args {
         }
         print(histogram(&shown.counts().lengths)?)?;
         print(summary("Training split", data.train.counts())?)?;
-        data.eval
-            .iter()
-            .try_for_each(|eval| print(summary("Evaluation split", eval.counts())?))
+        if let Some(eval) = &data.eval {
+            print(summary("Evaluation split", eval.counts())?)?;
+        }
+        if self.check {
+            let tokens = HumanCount(read_through(&data, settings.batch_rows())?);
+            print(format_args!("\nRead and checked {tokens} tokens.\n"))?;
+        }
+        Ok(())
     }
+}
+
+/// Reads each split once, as training would, and counts the tokens.
+fn read_through(data: &Data, rows: usize) -> Result<u64> {
+    let steps = data.train.rows().div_ceil(rows as u64) as usize;
+    let epoch = data.train.batches(rows, Position::default()).take(steps);
+    let mut batches = epoch.chain(data.eval.iter().flat_map(|eval| eval.in_order(rows)));
+    batches.try_fold(0, |tokens, batch| {
+        let examples = batch?.examples.into_iter();
+        Ok(examples.fold(tokens, |tokens, it| tokens + it.input_ids.len() as u64))
+    })
 }
 
 /// The model's tokenizer and limits, for which no weights are needed.
@@ -92,7 +115,7 @@ pub(super) fn open_model(settings: &Settings) -> Result<(Tokenizer, ModelLimits)
         return Ok((tokenizer, limits));
     }
     let files = match settings.scratch_shape() {
-        Some(shape) => scratch::open(settings, shape)?,
+        Some(shape) => scratch::open(settings, shape, &World::alone())?,
         None => ModelFiles::open(name, settings.model_revision.as_deref())?,
     };
     let config = DecoderConfig::from_json(&files.config()?)?;

@@ -50,6 +50,9 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
         "Report",
         &outcome.output_dir.join(PAGE).display().to_string(),
     )?;
+    if outcome.is_unsaved {
+        return Ok(());
+    }
     let folder = outcome.output_dir.display();
     let raw = if outcome.is_conversational {
         ""

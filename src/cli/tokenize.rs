@@ -8,6 +8,7 @@ use indicatif::HumanCount;
 
 use super::print;
 use super::settings::SettingsArgs;
+use crate::comm::World;
 use crate::data::{Written, write_shards};
 use crate::train::scratch;
 
@@ -37,7 +38,7 @@ impl Args {
         // A tokenizer that is learnt then sees the text as the shards will hold it.
         settings.data.token_stream = true;
         let tokenizer = match settings.scratch_shape() {
-            Some(shape) => scratch::tokenizer(&settings, shape)?,
+            Some(shape) => scratch::tokenizer(&settings, shape, &World::alone())?,
             None => super::data::open_model(&settings)?.0,
         };
         let size = self.shard_tokens.get();

@@ -256,7 +256,7 @@ impl Plan {
             Role::Train => (
                 "training",
                 data.packing,
-                settings.per_device_train_batch_size,
+                (settings.global_batch_size).unwrap_or(settings.per_device_train_batch_size),
             ),
             Role::Eval => (
                 "evaluation",

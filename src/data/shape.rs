@@ -102,6 +102,7 @@ pub struct Reader {
     picture_columns: Vec<String>,
     /// Whether the first row has such a column.
     has_pictures: bool,
+    reads_images: bool,
     /// Whether Alpaca rows become chats.
     has_chat_template: bool,
     /// Whether ready tokens obey their `completion_mask`.
@@ -138,7 +139,7 @@ impl Reader {
             &settings.dataset_text_field
         };
         let has = |name: &str| first.keys().any(|key| cell::same_name(key, name));
-        let has_pictures = picture_columns.iter().any(|name| has(name));
+        let has_pictures = reads_images && picture_columns.iter().any(|name| has(name));
         let fits = |shape: &Shape| {
             let (needed, optional) = shape.columns(text_field);
             needed.iter().all(|name| has(name))
@@ -196,6 +197,7 @@ impl Reader {
             text_field: text_field.into(),
             picture_columns,
             has_pictures,
+            reads_images,
             has_chat_template: tokenizer.has_chat_template(),
             completion_only: settings
                 .completion_only_loss
@@ -259,6 +261,9 @@ impl Reader {
         );
         if let Record::Chat { conversation, .. } = &mut record {
             pictures = Picture::all_in_chat(conversation, pictures)?;
+        }
+        if self.reads_images && pictures.is_empty() {
+            image::column::refuse_unnamed(&row.fields)?;
         }
         remarks.extend(self.unread.remarks(&row.fields, &record)?);
         Ok(Reading {

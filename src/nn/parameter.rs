@@ -76,6 +76,8 @@ pub struct Parameter {
     pub trainable: bool,
     /// Whether it is in the result: it trains, or would if its part of the model were not frozen.
     pub saved: bool,
+    /// Whether weight decay applies to it. It is declared as transformers has it.
+    pub decays: bool,
     /// The axis that tensor parallelism cuts, by its number.
     pub divisible: Option<(usize, Axis)>,
 }
@@ -102,11 +104,6 @@ impl Parameter {
 
     pub fn is_lora(&self) -> bool {
         matches!(self.role, Role::LoraA | Role::LoraB)
-    }
-
-    /// Whether transformers applies weight decay to it.
-    pub fn decays(&self) -> bool {
-        !matches!(self.role, Role::Bias | Role::Norm { .. })
     }
 
     /// Fresh values, distributed as transformers and PEFT draw them. They depend on the seed and
@@ -199,6 +196,7 @@ impl Parameters<'_> {
         let name = format!("{module}.{name}");
         let parameter = Parameter {
             name,
+            decays: !matches!(role, Role::Bias | Role::Norm { .. }),
             shape: Shape::new(dtype, dims),
             role,
             trainable,

@@ -65,7 +65,7 @@ impl Optimizer {
         let clip = g.module("optimizer", |g| self.clip(g, norm));
         let schedule = g.feed(SCHEDULE, Shape::new(DType::F32, [3]));
         for (parameter, state) in states {
-            let weight_decay = if parameter.decays() {
+            let weight_decay = if parameter.decays {
                 self.adamw.weight_decay
             } else {
                 0.0

@@ -69,6 +69,10 @@ impl Settings {
             self.fsdp_parallelism > 0 || self.tensor_parallelism > 0,
             "fsdp_parallelism=-1 and tensor_parallelism=-1 both take all the devices: give one a number"
         );
+        ensure!(
+            self.save_result || !self.push_to_hub,
+            "push_to_hub=true uploads the result, and save_result=false writes none: change one"
+        );
         self.schedule(1)?;
         ensure!(
             !self.model_name_or_path.is_empty(),

@@ -21,7 +21,7 @@ const WHEN_RANKED: &str = "eval_strategy eval_delay load_best_model_at_end early
     early_stopping_threshold eval_packing eval_max_length";
 /// These are judged by what follows from them: the length, the batch and the held-out tokens.
 const DERIVED: &str = "max_steps num_train_epochs per_device_train_batch_size \
-    gradient_accumulation_steps eval_packing";
+    gradient_accumulation_steps global_batch_size eval_packing";
 /// These say where the model and the tokens come from. They may change if what they give does not.
 const SOURCES: &str = "model_name_or_path model_revision dataset_name dataset_config \
     dataset_revision dataset_train_split dataset_test_split datasets test_split_size \
@@ -91,7 +91,9 @@ impl Settings {
 
     /// Rows in a step.
     pub fn batch_rows(&self) -> usize {
-        (self.per_device_train_batch_size).saturating_mul(self.gradient_accumulation_steps)
+        let own =
+            (self.per_device_train_batch_size).saturating_mul(self.gradient_accumulation_steps);
+        self.global_batch_size.unwrap_or(own)
     }
 
     /// The values that bear on the result. A key counts unless it is known not to.

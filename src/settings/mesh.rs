@@ -32,8 +32,9 @@ impl Settings {
     /// The settings that give one device the batches of `replicas` devices with different examples.
     /// All that counts rows works from these, so it is the same on any mesh.
     pub fn for_whole_job(&self, replicas: usize) -> Self {
+        let rows = self.per_device_train_batch_size.saturating_mul(replicas);
         Self {
-            per_device_train_batch_size: self.per_device_train_batch_size.saturating_mul(replicas),
+            per_device_train_batch_size: self.global_batch_size.unwrap_or(rows),
             per_device_eval_batch_size: self.per_device_eval_batch_size.saturating_mul(replicas),
             ..self.clone()
         }

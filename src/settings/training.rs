@@ -91,6 +91,8 @@ keys! {
             per_device_train_batch_size: usize = 8, COUNT;
             /// Batches in one step of the optimiser.
             gradient_accumulation_steps: usize = 1, COUNT;
+            /// Rows in a step over all devices, however many they are, in place of the two keys above.
+            global_batch_size: Option<usize> = None, COUNT;
             /// Passes over the data. It may be a fraction.
             num_train_epochs: f64 = 3.0, NOT_NEGATIVE;
             /// Steps to take, whatever `num_train_epochs` says. -1 leaves it to the epochs.
@@ -111,11 +113,11 @@ keys! {
             per_device_eval_batch_size: usize = 8, COUNT;
             /// Before and after training, generate the held-out completions and print the share that match.
             eval_exact_match: bool = false;
-            /// Prompts to continue greedily before training, at each evaluation and at the end.
+            /// Prompts to continue before training, at each evaluation and at the end.
             sample_prompts: Vec<String> = Vec::new();
             /// The most tokens to generate for a prompt.
             sample_max_new_tokens: usize = 64, COUNT;
-            /// Above 0, `sample_prompts` are continued by sampling at this temperature.
+            /// The temperature at which `sample_prompts` are continued. At 0, the likeliest token is taken.
             sample_temperature: f64 = 0.0, NOT_NEGATIVE;
         }
         "Output" {
@@ -139,6 +141,8 @@ keys! {
             save_total_limit: Option<usize> = None;
             /// Leave the optimiser out of checkpoints, which then cannot be resumed from.
             save_only_model: bool = false;
+            /// Write the trained model at the end. Turn it off for a run that only measures.
+            save_result: bool = true;
             /// A checkpoint to start from. Unset, it is the newest in `output_dir`.
             resume_from_checkpoint: Option<PathBuf> = None;
             /// Make the best checkpoint's weights the result, in place of the last step's.

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     checkpoint::{Companions, RunFolder, save_model},
+    comm::World,
     data::{Processor, Tokenizer},
     hub::ModelFiles,
     models::{Decoder, DecoderConfig},
@@ -22,7 +23,7 @@ pub const DEBUG_CONTEXT: usize = 2048;
 /// folder, so that all else, the saved adapter included, treats it as any other.
 pub fn open_model(settings: &Settings, run_folder: &Path) -> Result<ModelFiles> {
     if let Some(shape) = settings.scratch_shape() {
-        return super::scratch::open(settings, shape);
+        return super::scratch::open(settings, shape, &World::alone());
     }
     let name = &settings.model_name_or_path;
     let Some(family) = name.strip_prefix("debug:") else {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{engine::Engine, learner::Score, programs::Task};
+use super::{Decoding, Sampling, engine::Engine, learner::Score, programs::Task};
 use crate::{
     data::{Dataset, Example, Message, Tokenizer},
     report::Sample,
@@ -63,7 +63,15 @@ impl Engine {
             false => tokenizer.text_prompt_about(prompt, &[]),
         };
         let ids = prompts.iter().map(encode).collect::<Result<Vec<_>>>()?;
-        let texts = self.answer(tokenizer, &ids, settings.sample_max_new_tokens)?;
+        let decoding = Decoding {
+            max_new_tokens: settings.sample_max_new_tokens,
+            sampling: match settings.sample_temperature {
+                0.0 => Sampling::ArgMax,
+                temperature => Sampling::All { temperature },
+            },
+            seed: settings.seed,
+        };
+        let texts = self.continuations(tokenizer, &ids, &decoding)?;
         let samples = prompts.iter().cloned().zip(texts);
         Ok(samples
             .map(|(prompt, text)| Sample {

@@ -224,13 +224,23 @@ impl Engine {
         prompts: &[impl Clone + Into<Prompt>],
         max_new_tokens: usize,
     ) -> Result<Vec<String>> {
+        self.continuations(tokenizer, prompts, &Decoding::greedy(max_new_tokens))
+    }
+
+    /// A continuation of each prompt, as text.
+    pub fn continuations(
+        &mut self,
+        tokenizer: &Tokenizer,
+        prompts: &[impl Clone + Into<Prompt>],
+        decoding: &Decoding,
+    ) -> Result<Vec<String>> {
         let prompts: Vec<Prompt> = prompts.iter().cloned().map(Into::into).collect();
         let mut answers = vec![Vec::new(); prompts.len()];
         self.generate(
             tokenizer,
             &mut CacheContents::default(),
             &prompts,
-            &Decoding::greedy(max_new_tokens),
+            decoding,
             |prompt, token| {
                 answers[prompt].push(token);
                 Ok(())

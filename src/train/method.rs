@@ -11,7 +11,7 @@ use crate::{
         LoraConfig, Method, Part, Role,
         lora_config::{HEAD, Modules},
     },
-    settings::{Dtype, Settings},
+    settings::{Dtype, Settings, Undecayed},
 };
 
 /// The types that a model is held and run in. Trainable weights are always f32.
@@ -72,6 +72,17 @@ pub fn frozen_parts(settings: &Settings, config: &DecoderConfig) -> Vec<Part> {
             .then_some(Part::LanguageModel),
     ];
     parts.into_iter().flatten().collect()
+}
+
+/// Whether `weight_decay_skips` leaves a parameter of this role to decay.
+pub fn decays(settings: &Settings, role: Role) -> bool {
+    let kind = match role {
+        Role::Bias => Undecayed::Bias,
+        Role::Norm { .. } => Undecayed::Norm,
+        Role::Embedding => Undecayed::Embedding,
+        _ => return true,
+    };
+    !settings.weight_decay_skips.contains(&kind)
 }
 
 fn from_settings(settings: &Settings) -> Result<LoraConfig> {

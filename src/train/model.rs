@@ -5,7 +5,7 @@ use candle_core::{DType, Tensor};
 use rayon::prelude::*;
 
 use super::{
-    method::{Precision, frozen_parts, method},
+    method::{Precision, decays, frozen_parts, method},
     plan::Room,
 };
 use crate::{
@@ -153,8 +153,12 @@ impl<'a> Loader<'a> {
             _ => precision.frozen,
         };
         let has_tower = self.config.vision.is_some();
+        let mut decoder = Decoder::freezing(self.config.clone(), &method, frozen, &parts);
+        for parameter in &mut decoder.parameters {
+            parameter.decays = decays(self.settings, parameter.role);
+        }
         Ok(Model {
-            decoder: Decoder::freezing(self.config.clone(), &method, frozen, &parts),
+            decoder,
             method,
             precision,
             most_images: if has_tower { self.most_images } else { 0 },

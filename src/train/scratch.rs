@@ -2,16 +2,17 @@
 
 use std::{fs, io::Write, path::Path};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
     checkpoint::{RunFolder, read_file},
+    comm::World,
     data::{Lesson, Tokenizer, first_texts},
     hub::{ModelFiles, RepoId, write_atomically},
     models::{DecoderConfig, config::shapes},
-    settings::Settings,
+    settings::{BadConfig, Settings},
 };
 
 /// The config of the model that the settings name, with no weights, tokenizer or data read.
@@ -33,24 +34,28 @@ pub fn outline(settings: &Settings) -> Result<ModelFiles> {
     ModelFiles::fresh(name, |folder| write(folder, "config.json", &config))
 }
 
-/// The config of `shape` and the tokenizer that the settings give it.
-pub fn open(settings: &Settings, shape: &str) -> Result<ModelFiles> {
+/// The config of `shape` and the tokenizer that the settings give it. Every rank must call it.
+pub fn open(settings: &Settings, shape: &str, world: &World) -> Result<ModelFiles> {
     ensure!(
         !settings.use_peft,
-        "use_peft=true leaves the model's own weights as they are, and those of {} are random: \
+        BadConfig::mark(anyhow!(
+            "use_peft=true leaves the model's own weights as they are, and those of {} are random: \
          remove it",
-        settings.model_name_or_path
+            settings.model_name_or_path
+        ))
     );
     let mut config = config(settings, shape)?;
-    let structure = DecoderConfig::from_json(&config)?;
-    let tokenizer = tokenizer(settings, shape)?;
+    let structure = DecoderConfig::from_json(&config).map_err(BadConfig::mark)?;
+    let tokenizer = tokenizer(settings, shape, world)?;
     ensure!(
         tokenizer.vocabulary() <= structure.vocab_size,
-        "the tokenizer has {} tokens, and the model's vocab_size is only {}: raise it with \
+        BadConfig::mark(anyhow!(
+            "the tokenizer has {} tokens, and the model's vocab_size is only {}: raise it with \
          config_overrides.vocab_size={}",
-        tokenizer.vocabulary(),
-        structure.vocab_size,
-        tokenizer.vocabulary().next_multiple_of(128)
+            tokenizer.vocabulary(),
+            structure.vocab_size,
+            tokenizer.vocabulary().next_multiple_of(128)
+        ))
     );
     name_special_tokens(&mut config, &tokenizer);
     shapes::amend(&mut config, &settings.config_overrides.0)?;
@@ -76,21 +81,24 @@ fn config(settings: &Settings, shape: &str) -> Result<Value> {
         None if is_model => {
             ModelFiles::open(shape, settings.model_revision.as_deref())?.config()?
         }
-        None => bail!(
+        None => bail!(BadConfig::mark(anyhow!(
             "there is no shape `{shape}`: after `scratch:` give a Hub id, a model's folder, or one of {}",
             Vec::from_iter(shapes::names()).join(", ")
-        ),
+        ))),
     };
     if let Some(scale) = settings.global_parameter_scale {
         shapes::scale(&mut config, scale)
-            .with_context(|| format!("global_parameter_scale={scale}"))?;
+            .with_context(|| format!("global_parameter_scale={scale}"))
+            .map_err(BadConfig::mark)?;
     }
-    shapes::amend(&mut config, &settings.config_overrides.0).context("config_overrides")?;
+    shapes::amend(&mut config, &settings.config_overrides.0)
+        .context("config_overrides")
+        .map_err(BadConfig::mark)?;
     Ok(config)
 }
 
 /// The tokenizer that the settings give `shape`.
-pub fn tokenizer(settings: &Settings, shape: &str) -> Result<Tokenizer> {
+pub fn tokenizer(settings: &Settings, shape: &str, world: &World) -> Result<Tokenizer> {
     let load = |name, revision| Tokenizer::load(&ModelFiles::open(name, revision)?, None, None);
     let Some(name) = settings.tokenizer_name_or_path.as_deref() else {
         ensure!(
@@ -106,18 +114,19 @@ pub fn tokenizer(settings: &Settings, shape: &str) -> Result<Tokenizer> {
             Ok(Tokenizer::byte_level_with_images())
         }
         Some(("builtin", "bytes")) => Ok(Tokenizer::bytes()),
-        Some(("train", kind)) => learnt(
-            settings,
-            kind,
-            DecoderConfig::from_json(&config)?.vocab_size,
-        ),
+        Some(("train", kind)) => {
+            let size = DecoderConfig::from_json(&config)?.vocab_size;
+            (world.tell(|| learn(settings, kind, size)))
+                .and_then(|(json, fingerprint)| Tokenizer::learnt(&json, fingerprint))
+        }
         _ => load(name, None),
     }
     .with_context(|| format!("tokenizer_name_or_path={name}"))
 }
 
-/// The tokenizer that an earlier start of this run learnt, or else a new one.
-fn learnt(settings: &Settings, kind: &str, size: usize) -> Result<Tokenizer> {
+/// The `tokenizer.json` that an earlier start of this run learnt, or else a new one, and its lesson's
+/// fingerprint.
+fn learn(settings: &Settings, kind: &str, size: usize) -> Result<(String, String)> {
     let bytes = settings.tokenizer_training_size;
     let texts = || first_texts(&settings.data, bytes.as_u64() as usize);
     let lesson = Lesson::new(kind, size, texts)?;
@@ -128,11 +137,11 @@ fn learnt(settings: &Settings, kind: &str, size: usize) -> Result<Tokenizer> {
         if config[Lesson::KEY] == fingerprint
             && let Some(json) = read_file(place, "tokenizer.json")?
         {
-            return Tokenizer::learnt(&String::from_utf8(json)?, fingerprint);
+            return Ok((String::from_utf8(json)?, fingerprint));
         }
     }
     log::info!("Learning a tokenizer of up to {size} tokens from the data");
-    Tokenizer::learnt(&lesson.learn()?, fingerprint)
+    Ok((lesson.learn()?, fingerprint))
 }
 
 /// Puts a fresh model's tokenizer in its run's folder, where the next start finds it.

@@ -14,6 +14,7 @@ use super::{
     plan::{Plan, Room},
     push,
     saver::Saver,
+    scratch,
     training::Training,
 };
 use crate::{
@@ -54,12 +55,15 @@ impl Stage {
         let own_folder = || folder.as_ref().context("rank 0 has no folder");
         let replicas = world.tell(|| Ok(own_folder()?.replicas()))?;
         let settings = given.for_whole_job(replicas);
-        let scratch = folder.is_none().then(TempDir::new).transpose()?;
-        let home = match &scratch {
-            Some(scratch) => scratch.path(),
+        let temporary = folder.is_none().then(TempDir::new).transpose()?;
+        let home = match &temporary {
+            Some(temporary) => temporary.path(),
             None => own_folder()?.path(),
         };
-        let files = world.first_on_each_node(|| debug::open_model(&settings, home))?;
+        let files = match settings.scratch_shape() {
+            Some(shape) => scratch::open(&settings, shape, world)?,
+            None => world.first_on_each_node(|| debug::open_model(&settings, home))?,
+        };
         let loader = Loader::on(mesh, &settings, &files, Purpose::Training, &*backend)
             .map_err(BadConfig::mark)?;
 
@@ -143,6 +147,7 @@ impl Stage {
             (folder.begin(&state.run, checkpoint.as_ref(), Observer::LOGS)).with_context(|| {
                 format!("cannot begin the run in {}", folder.address().display())
             })?;
+            scratch::keep_tokenizer(&files, folder)?;
             Observer::start(&run)
         };
         // Rank 0 measures the hardware's peak meanwhile, so the others are idle.

@@ -32,6 +32,8 @@ pub struct Outcome {
     pub steps: usize,
     /// Whether an earlier start had finished the run. No model was loaded then, so all below is empty.
     pub was_finished: bool,
+    /// Whether `save_result=false` left the folder without a model.
+    pub is_unsaved: bool,
     /// Whether the model learnt from chats, so that its prompts should use the chat template.
     pub is_conversational: bool,
     /// Whether it learnt from pictures.

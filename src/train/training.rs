@@ -345,7 +345,10 @@ impl Training {
         if let Some(best) = best.filter(|best| best.step != steps) {
             self.load(best.step)?;
         }
-        let parameters = self.saver.result(&self.learner.engine, &self.state)?;
+        let parameters = match self.settings.save_result {
+            true => self.saver.result(&self.learner.engine, &self.state)?,
+            false => self.saver.wait().map(|()| Vec::new())?,
+        };
         self.spent(Phase::Checkpoint, began.elapsed());
 
         let after = self.exact_match()?;
@@ -358,6 +361,7 @@ impl Training {
             steps,
             is_conversational: self.data.is_conversational,
             has_pictures: self.learner.engine.model.most_images > 0,
+            is_unsaved: !self.settings.save_result,
             parameters,
             exact_match: before.zip(after).map(Into::into),
             samples: self.samples()?,
@@ -378,7 +382,9 @@ impl Training {
             }
         }
         let saved = best.map_or(steps, |best| best.step);
-        self.saver.complete_card(saved)?;
+        if self.settings.save_result {
+            self.saver.complete_card(saved)?;
+        }
         self.learner.engine.world.unhurried(|| {
             folder.finish(steps)?;
             push::result(&self.settings, folder)

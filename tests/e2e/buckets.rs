@@ -8,7 +8,7 @@ use object_store::{ObjectStore, ObjectStoreExt};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::resuming::{Running, assert_same, command, sandbox, train};
-use crate::support::{Sandbox, run};
+use crate::support::{Sandbox, fixture, run};
 
 /// Made up. With keys at hand, no client looks for any elsewhere.
 const KEYS: [(&str, &str); 2] = [
@@ -173,4 +173,39 @@ fn a_run_in_a_bucket_is_held_by_one_process_and_resumes_after_a_kill() {
         "{keys:?}"
     );
     sandbox.ft(["generate", "team/first", "the"]).succeeds();
+}
+
+#[test]
+#[ignore = "needs SeaweedFS: `weed` on PATH, or at $FT_TEST_WEED"]
+fn token_shards_in_a_bucket_train_as_they_do_from_a_folder() {
+    let sandbox = sandbox();
+    let server = Server::start(&sandbox);
+    let put = |key: &str, bytes: &[u8]| {
+        sandbox.write(key, bytes);
+        let (key, bytes) = (key.into(), bytes.to_vec().into());
+        server
+            .runtime
+            .block_on(server.client.put(&key, bytes))
+            .unwrap();
+    };
+    let train = |data: &str, output: &str| {
+        let mut ft = server.connect(sandbox.command());
+        ft.args("recipe tiny-shakespeare --debug max_length=3 global_batch_size=4".split(' '));
+        run(ft.args(["--dataset_name", data, "--output_dir", output]))
+    };
+    for (kind, file) in [("npy", "int32.npy"), ("tar", "rows.tar")] {
+        let shard = std::fs::read(fixture("tokens").join(file)).unwrap();
+        for name in ["train/a", "train/b", "val/c"] {
+            put(&format!("{kind}/{name}.{kind}"), &shard);
+        }
+        let [near, far] = ["near", "far"].map(|place| format!("{place}-{kind}"));
+        train(kind, &near).succeeds();
+        train(&format!("s3://runs/{kind}"), &far).succeeds();
+        assert_same(&sandbox, &far, &near);
+
+        put(&format!("{kind}/train/b.{kind}"), &shard[..200]);
+        train(&format!("s3://runs/{kind}/train/*.{kind}"), "cut")
+            .fails_with(&[&format!("s3://runs/{kind}/train/b.{kind}"), "cut short"]);
+    }
+    train("s3://runs/other", "none").fails_with(&["no .npy or .tar shards"]);
 }

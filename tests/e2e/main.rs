@@ -15,6 +15,7 @@ mod kubernetes;
 mod launchers;
 mod layers;
 mod parity;
+mod pretraining;
 mod push;
 #[cfg(target_os = "linux")]
 mod ranks;

@@ -28,17 +28,26 @@ fn every_recipe_is_listed() {
 
 #[test]
 fn every_recipe_trains_offline_from_an_empty_folder_with_debug() {
+    train_each_with_debug("");
+}
+
+#[test]
+fn every_recipe_trains_on_two_ranks_with_debug() {
+    train_each_with_debug("--devices 2 max_steps=4");
+}
+
+#[test]
+#[cfg(feature = "pjrt")]
+#[ignore = "needs XLA's CPU plugin at $PJRT_LIBRARY_PATH"]
+fn every_recipe_trains_through_pjrt_with_debug() {
+    train_each_with_debug("backend=pjrt --devices 2 max_steps=4");
+}
+
+fn train_each_with_debug(more: &str) {
     for name in recipes() {
         let sandbox = Sandbox::offline();
-        sandbox
-            .ft([
-                "recipe",
-                &name,
-                "--debug",
-                "output_dir=run",
-                "logging_steps=1",
-            ])
-            .succeeds();
+        let line = format!("recipe {name} --debug output_dir=run logging_steps=1 {more}");
+        sandbox.ft(line.split_whitespace()).succeeds();
 
         let steps = Metrics::read(sandbox.path("run")).train;
         assert!(steps.len() > 1, "{name} logged {steps:?}");

@@ -10,7 +10,7 @@ config_overrides:
 tokenizer_name_or_path: builtin:bytes
 learning_rate: 1.0e-3
 warmup_steps: 100
-per_device_train_batch_size: 16
+global_batch_size: 16
 max_steps: 2500
 eval_steps: 250
 sample_max_new_tokens: 240

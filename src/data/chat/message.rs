@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use crate::data::cell;
+use crate::data::image::Layout;
 
 /// One turn of a chat.
 #[derive(Clone, Debug, PartialEq)]
@@ -172,7 +173,7 @@ pub fn normalise(message: Value, template: &str, keep_parts: bool) -> Result<Map
 }
 
 /// Gives checked messages the form that a processor's template expects: all content is in parts.
-/// Unless a part places them, the `images` start the first user turn.
+/// Unless a part or LLaVA's marker places them, the `images` start the first user turn.
 pub fn into_parts(messages: &mut [Map<String, Value>], images: usize) {
     let image = json!({"type": "image"});
     let mut contents = messages
@@ -183,6 +184,22 @@ pub fn into_parts(messages: &mut [Map<String, Value>], images: usize) {
     } else {
         images
     };
+    let is_marked = |message: &&mut Map<String, Value>| {
+        let text = message.get("content").and_then(Value::as_str);
+        message["role"] == "user" && text.is_some_and(|text| text.contains(Layout::LLAVA_MARKER))
+    };
+    if unplaced > 0 {
+        for message in messages.iter_mut().filter(is_marked) {
+            let texts = message["content"]
+                .as_str()
+                .unwrap_or_default()
+                .split(Layout::LLAVA_MARKER);
+            let parts = texts
+                .flat_map(|text| [image.clone(), json!({"type": "text", "text": text.trim()})]);
+            message["content"] = parts.skip(1).filter(|part| part["text"] != "").collect();
+            unplaced = 0;
+        }
+    }
     for message in messages {
         let is_user = message["role"] == "user";
         let Some(content) = message.get_mut("content") else {

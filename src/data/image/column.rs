@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::Picture;
-use crate::data::cell::same_name;
+use crate::data::cell::{is_filled, same_name};
 use crate::data::columns::{Fields, Mapping};
 
 /// The columns that always hold pictures, and the keys of `dataset_columns` that make them.
@@ -17,6 +17,16 @@ const FILE_NAMES: [&str; 4] = [
     "images_file_names",
 ];
 
+/// Columns whose text may end as a picture's name does.
+const TEXTS: [&str; 6] = [
+    "text",
+    "prompt",
+    "completion",
+    "instruction",
+    "input",
+    "output",
+];
+
 /// The columns from which a data set's rows take their pictures: the first that a row fills.
 ///
 /// `first` is its first row, mapped, and `is_metadata` whether that is from an image folder's file.
@@ -26,7 +36,6 @@ pub fn choose(
     is_metadata: bool,
     model_reads_images: bool,
 ) -> Result<Vec<String>> {
-    let is_among = |names: &[&str], key: &str| names.iter().any(|name| same_name(name, key));
     let mapped = mapping.targets().find(|target| NAMES.contains(target));
     let names_its_text = mapped.is_none() && mapping.targets().next().is_some();
     let named = first.iter().find(|(key, value)| {
@@ -34,24 +43,9 @@ pub fn choose(
             || is_among(&FILE_NAMES, key) && (is_metadata || Picture::is_in(value))
     });
     let named = mapped.or(named.map(|(key, _)| key.as_str()));
-    let unnamed = first.iter().find(|(key, value)| {
-        !is_among(
-            &[
-                "text",
-                "prompt",
-                "completion",
-                "instruction",
-                "input",
-                "output",
-            ],
-            key,
-        ) && Some(key.as_str()) != named
-            && !is_among(&NAMES, key)
-            && Picture::is_in(value)
-    });
     match (named, model_reads_images) {
         (Some(column), true) => {
-            if let Some((other, _)) = unnamed.filter(|_| mapped.is_none()) {
+            if let Some(other) = unnamed(first, named).filter(|_| mapped.is_none()) {
                 log::warn!(
                     "the pictures are those of `{column}`; `{other}` seems to hold images too, and is not read"
                 );
@@ -70,22 +64,43 @@ pub fn choose(
             log::warn!("the model reads no images, so the column `{column}` is left out");
             return Ok(Vec::new());
         }
+        // Joining data sets gives each row the columns of the others, as nulls.
+        (Some(column), false) if first.get(column).is_some_and(|cell| !is_filled(cell)) => {
+            return Ok(vec![column.into()]);
+        }
         (Some(column), false) => bail!(
             "the rows have images (`{}`), and the model reads none; use PaliGemma, or Gemma 3 of 4B \
              or more. To train on the text alone, name its columns in dataset_columns",
             mapping.source(column)
         ),
-        (None, true) => {
-            if let Some((column, _)) = unnamed {
-                bail!(
-                    "the column `{column}` seems to hold images; to train on them, add `image: \
-                     {column}` to dataset_columns, and to leave them out, list the other `columns` \
-                     in an entry of `datasets`"
-                );
-            }
-        }
+        (None, true) => refuse_unnamed(first)?,
         (None, false) => {}
     }
     // Only later rows may have pictures.
     Ok(NAMES.map(String::from).into())
+}
+
+/// Refuses a row that has pictures in a column that is not read.
+pub fn refuse_unnamed(row: &Fields) -> Result<()> {
+    if let Some(column) = unnamed(row, None) {
+        bail!(
+            "the column `{column}` seems to hold images; to train on them, add `image: {column}` to \
+             dataset_columns, and to leave them out, list the other `columns` in an entry of `datasets`"
+        );
+    }
+    Ok(())
+}
+
+/// A column that holds pictures, though its name does not say so and it is not the `chosen` one.
+fn unnamed<'r>(row: &'r Fields, chosen: Option<&str>) -> Option<&'r str> {
+    let is_other =
+        |key: &str| !is_among(&TEXTS, key) && !is_among(&NAMES, key) && Some(key) != chosen;
+    let found = row
+        .iter()
+        .find(|(key, value)| is_other(key) && Picture::is_in(value));
+    found.map(|(key, _)| key.as_str())
+}
+
+fn is_among(names: &[&str], key: &str) -> bool {
+    names.iter().any(|name| same_name(name, key))
 }

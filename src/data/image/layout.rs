@@ -22,6 +22,9 @@ pub struct Layout<'t> {
 }
 
 impl<'t> Layout<'t> {
+    /// How LLaVA's data sets mark an image, whichever model reads them.
+    pub const LLAVA_MARKER: &'static str = "<image>";
+
     /// `None` for a model that reads no images.
     pub fn of(tokenizer: &'t Tokenizer) -> Result<Option<Self>> {
         let Some(processor) = tokenizer.processor()? else {
@@ -64,6 +67,10 @@ impl<'t> Layout<'t> {
     pub fn prompt_text(&self, text: &str, images: usize) -> Result<String> {
         let Self { marker, bos, .. } = self;
         let text = text.strip_prefix(bos).unwrap_or(text);
+        let text = &match images > 0 && !text.contains(marker) {
+            true => text.replace(Self::LLAVA_MARKER, marker),
+            false => text.into(),
+        };
         let missing = if text.contains(marker) { 0 } else { images };
         let text = self.expand(&(marker.repeat(missing) + text));
         if !self.processor.has_prefix() {

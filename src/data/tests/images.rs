@@ -371,3 +371,47 @@ fn pictures_are_found_under_either_name_and_never_passed_over_as_addresses() {
         "{error:#}"
     );
 }
+
+#[test]
+fn llavas_marker_places_a_picture_for_gemma_3() {
+    let tokenizer = model("gemma3");
+    let ids = |mut row: Value| {
+        row["image"] = "wide.png".into();
+        examples(&tokenizer, json!([row]), json!({})).map(|mut it| it.remove(0).input_ids)
+    };
+    let chat = |content: Value| {
+        let turns =
+            json!([{"role": "user", "content": content}, {"role": "assistant", "content": "no"}]);
+        ids(json!({"messages": turns}))
+    };
+    let last = json!([{"type": "text", "text": "Why?"}, {"type": "image"}]);
+    assert_eq!(
+        chat("<image>\nWhy?".into()).unwrap(),
+        chat("Why?".into()).unwrap()
+    );
+    assert_eq!(chat("Why?\n<image>".into()).unwrap(), chat(last).unwrap());
+    assert_fails(chat("<image> or <image>".into()), &["2 places"]);
+    let text = |text| ids(json!({"text": text})).unwrap();
+    assert_eq!(text("a <image> b"), text("a <start_of_image> b"));
+}
+
+#[test]
+fn a_picture_is_noticed_in_any_row_and_a_null_is_none() {
+    let later = json!([{"text": "a"}, {"text": "b", "photo": "wide.png"}]);
+    assert_fails(
+        examples(&model("gemma3"), later, json!({})),
+        &["rows.jsonl:2", "`photo` seems to hold images"],
+    );
+    let blank = json!({"text": "a", "image": null});
+    assert_eq!(
+        shown(json!([blank]), json!({})),
+        shown(json!([{"text": "a"}]), json!({}))
+    );
+    assert_fails(
+        prepare(
+            json!([blank, {"text": "b", "image": "wide.png"}]),
+            json!({}),
+        ),
+        &["rows.jsonl:2", "reads no images"],
+    );
+}

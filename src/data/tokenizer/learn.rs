@@ -1,12 +1,15 @@
 //! Learns a tokenizer from text.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Error, Result, bail, ensure};
 use serde_json::{Value, json};
 use tokenizers::models::TrainerWrapper;
 use tokenizers::models::bpe::{BPE, BpeTrainer};
 use tokenizers::models::unigram::{Unigram, UnigramTrainer};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::{AddedToken, ModelWrapper, PreTokenizerWrapper};
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{AddedToken, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::config::Config;
@@ -15,6 +18,9 @@ use super::{Tokenizer, bytes};
 /// In the order of their ids, which are Gemma's.
 const SPECIAL: [&str; 4] = ["<pad>", "<eos>", "<bos>", "<unk>"];
 const ROLES: [&str; 4] = ["pad_token", "eos_token", "bos_token", "unk_token"];
+
+/// How a Unigram model writes a space.
+const SPACE: char = '▁';
 
 /// Room for the bytes, the special tokens and an alphabet.
 const SMALLEST: usize = 384;
@@ -73,52 +79,61 @@ impl Lesson {
 
     /// The `tokenizer.json` that it gives.
     pub fn learn(&self) -> Result<String> {
-        let special = Vec::from(SPECIAL.map(|token| AddedToken::from(token, true)));
-        let (model, words, decoder) = if self.is_unigram {
-            let words = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": true});
-            let trainer = (UnigramTrainer::builder().show_progress(false))
-                .vocab_size((self.size - 256) as u32)
-                .special_tokens(special)
-                .unk_token(Some(SPECIAL[3].into()))
-                .build()?;
-            let model = self.train(Unigram::default(), trainer, &words)?;
-            let steps = json!([
-                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-                {"type": "ByteFallback"},
-                {"type": "Fuse"},
-            ]);
-            let decoder = json!({"type": "Sequence", "decoders": steps});
-            (self.with_bytes(model), words, decoder)
+        let parts = if self.is_unigram {
+            self.unigram()
         } else {
-            let words = json!(ByteLevel::new(false, false, true));
-            let trainer = (BpeTrainer::builder().show_progress(false))
-                .vocab_size(self.size)
-                .special_tokens(special)
-                .initial_alphabet(ByteLevel::alphabet().into_iter().collect())
-                .build();
-            (
-                self.train(BPE::default(), trainer, &words)?,
-                words.clone(),
-                words,
-            )
+            self.bpe()
         };
+        let [model, words, decoder] = (parts.map_err(Error::from_boxed))
+            .with_context(|| format!("cannot learn {} tokens from the data", self.size))?;
         Ok(bytes::file(model, words, decoder, (0..).zip(SPECIAL)).to_string())
     }
 
-    /// The trained model, as `tokenizer.json` holds it.
-    fn train(
-        &self,
-        model: impl Into<ModelWrapper>,
-        trainer: impl Into<TrainerWrapper>,
-        words: &Value,
-    ) -> Result<Value> {
-        let words: PreTokenizerWrapper = serde_json::from_str(&words.to_string())?;
-        let mut tokenizer = tokenizers::Tokenizer::new(model);
+    /// The model, the pre-tokenizer and the decoder, as `tokenizer.json` holds them.
+    fn bpe(&self) -> tokenizers::Result<[Value; 3]> {
+        let words = ByteLevel::new(false, false, true);
+        let trainer = (BpeTrainer::builder().show_progress(false))
+            .vocab_size(self.size)
+            .special_tokens(special_tokens())
+            .initial_alphabet(ByteLevel::alphabet().into_iter().collect())
+            .build();
+        let mut tokenizer = tokenizers::Tokenizer::new(BPE::default());
         (tokenizer.with_pre_tokenizer(Some(words)))
-            .train(&mut trainer.into(), self.texts.iter())
-            .map_err(Error::from_boxed)
-            .with_context(|| format!("cannot learn {} tokens from the data", self.size))?;
-        Ok(serde_json::to_value(tokenizer.get_model())?)
+            .train(&mut TrainerWrapper::from(trainer), self.texts.iter())?;
+        Ok([json!(tokenizer.get_model()), json!(words), json!(words)])
+    }
+
+    fn unigram(&self) -> tokenizers::Result<[Value; 3]> {
+        let trainer = (UnigramTrainer::builder().show_progress(false))
+            .vocab_size((self.size - 256) as u32)
+            .special_tokens(special_tokens())
+            .unk_token(Some(SPECIAL[3].into()))
+            .build()?;
+        let (words, mut model) = (
+            Metaspace::new(SPACE, PrependScheme::Never, true),
+            Unigram::default(),
+        );
+        let mut counts = BTreeMap::<String, u32>::new();
+        for text in &self.texts {
+            let mut text = PreTokenizedString::from(text.as_str());
+            words.pre_tokenize(&mut text)?;
+            for (word, ..) in text.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+                *counts.entry(word.into()).or_default() += 1;
+            }
+        }
+        // The library tries only pieces that occur in two different words, so a word that is in no
+        // other could never be a token. Each that recurs gets such a twin, which has no weight.
+        let twins = counts.iter().filter(|(_, count)| **count > 1);
+        let twins = Vec::from_iter(twins.map(|(word, _)| (format!("{word}{SPACE}"), 0)));
+        trainer.do_train(counts.into_iter().chain(twins).collect(), &mut model)?;
+
+        let steps = json!([
+            {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]);
+        let decoder = json!({"type": "Sequence", "decoders": steps});
+        Ok([self.with_bytes(json!(model)), json!(words), decoder])
     }
 
     /// A Unigram model that spells a character that it has not met as its bytes.
@@ -136,6 +151,10 @@ impl Lesson {
         model["byte_fallback"] = true.into();
         model
     }
+}
+
+fn special_tokens() -> Vec<AddedToken> {
+    SPECIAL.map(|token| AddedToken::from(token, true)).into()
 }
 
 impl Tokenizer {

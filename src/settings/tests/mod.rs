@@ -1,3 +1,4 @@
+mod composing;
 mod docs;
 mod reading;
 mod trl;
@@ -196,7 +197,8 @@ fn every_recipe_resolves_and_has_its_data() {
         ] {
             let settings = sources.unwrap().resolve().unwrap();
             let name = settings.data.dataset_name.as_ref().unwrap();
-            let Some(name) = name.strip_prefix("builtin:") else {
+            let is_stored = |name: &&str| *name != "synthetic";
+            let Some(name) = name.strip_prefix("builtin:").filter(is_stored) else {
                 assert!(!settings.model_name_or_path.starts_with("debug:"));
                 continue;
             };
