@@ -12,7 +12,7 @@ import itertools
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from transformers import (
     AutoTokenizer,
     TrainerCallback,
 )
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 import pictures
 from workloads import RANDOM_MODELS, SMOL
@@ -34,6 +35,7 @@ from workloads import RANDOM_MODELS, SMOL
 IGNORED = -100
 # The model's inputs, and each token's target.
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
+Loss = Callable[[dict[str, torch.Tensor], torch.Tensor], torch.Tensor]
 
 
 def reads_pictures(config: Any) -> bool:
@@ -129,12 +131,65 @@ def pictured_rows(config: dict[str, Any]) -> Iterator[Batch]:
     return map(batch, itertools.count())
 
 
-def train_torch(path: str) -> None:
-    config = yaml.safe_load(Path(path).read_text())
+def token_rows(config: dict[str, Any]) -> Iterator[Batch]:
+    """Rows of ids that have one length already."""
+    lines = Path(config["dataset_name"], "train.jsonl").read_text().splitlines()
+    rows = torch.tensor([json.loads(line)["input_ids"] for line in lines])
+    for ids in itertools.cycle(rows.split(config["per_device_train_batch_size"])):
+        yield {"input_ids": ids}, torch.nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED)
+
+
+def tuned_loss(model: Any, compiles: bool) -> Loss:
+    """The body compiled, and the head compiled and on supervised rows only."""
+    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+
+    def body(inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        return model.model(**inputs, use_cache=False).last_hidden_state
+
+    # Compiled apart from the body, since only its row count changes from step to step.
+    @torch.compile(disable=not compiles)
+    def head(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = model.lm_head(hidden).float()
+        return torch.nn.functional.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets)
+
+    whole = torch.compile(body, dynamic=False, disable=not compiles or model.device.type != "cpu")
+    if compiles and model.device.type != "cpu":
+        # Layer by layer, as torchtitan does on GPUs: they share one compilation.
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                module.compile(dynamic=False)
+
+    def loss(inputs: dict[str, torch.Tensor], targets: torch.Tensor) -> torch.Tensor:
+        # The rows are found on the CPU, so that a GPU is not waited for.
+        supervised = (targets.flatten() != IGNORED).nonzero()[:, 0]
+        picks, ids = (
+            x.to(model.device, non_blocking=True) for x in (supervised, targets.flatten()[supervised])
+        )
+        rows = whole(inputs).flatten(0, 1).index_select(0, picks), ids
+        for tensor in rows:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return head(*rows)
+
+    return loss
+
+
+def eager_loss(model: Any) -> Loss:
+    """The model's own forward pass and loss, as transformers' Trainer calls them."""
+
+    def loss(inputs: dict[str, torch.Tensor], targets: torch.Tensor) -> torch.Tensor:
+        labels = targets.roll(1, 1).to(model.device, non_blocking=True)
+        return model(**inputs, labels=labels, use_cache=False).loss
+
+    return loss
+
+
+def train_loop(
+    config: dict[str, Any], batches: Iterator[Batch], loss_of: Callable[[Any], Loss], device: str = "cpu"
+) -> None:
     torch.manual_seed(0)
-    structure = AutoConfig.from_pretrained(config["model_name_or_path"])
-    cap = getattr(structure.get_text_config(), "final_logit_softcapping", None)
-    model = auto_class(structure).from_pretrained(config["model_name_or_path"], dtype=config["dtype"]).train()
+    folder = config["model_name_or_path"]
+    loader = auto_class(AutoConfig.from_pretrained(folder))
+    model = loader.from_pretrained(folder, dtype=config["dtype"], device_map=device).train()
     if config.get("use_peft"):
         lora = LoraConfig(
             r=config["lora_r"], lora_alpha=config["lora_alpha"], target_modules=config["lora_target_modules"]
@@ -142,46 +197,44 @@ def train_torch(path: str) -> None:
         model = get_peft_model(model, lora).get_base_model()
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(trainable, config["learning_rate"], weight_decay=0.0, fused=True)
+    loss, accumulation = loss_of(model), config.get("gradient_accumulation_steps", 1)
 
-    @torch.compile(dynamic=False)
-    def body(inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        return model.model(**inputs, use_cache=False).last_hidden_state
-
-    # Compiled apart from the body, since only its row count changes from step to step.
-    @torch.compile
-    def head(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits = model.lm_head(hidden).float()
-        return torch.nn.functional.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets)
-
-    batches = (pictured_rows if reads_pictures(structure) else equal_rows)(config)
     log, tokens = StepLog(config["output_dir"]), 0
-    for inputs, targets in itertools.islice(batches, config["max_steps"]):
-        supervised = targets != IGNORED
-        with torch.autocast("cpu", torch.bfloat16):
-            rows = body(inputs)[supervised], targets[supervised]
-            for tensor in rows:
-                torch._dynamo.mark_dynamic(tensor, 0)
-            loss = head(*rows)
-        loss.backward()
+    for _ in range(config["max_steps"]):
+        total = torch.zeros((), device=device)
+        for inputs, targets in itertools.islice(batches, accumulation):
+            with torch.autocast(device, torch.bfloat16):
+                moved = {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}
+                part = loss(moved, targets) / accumulation
+            part.backward()
+            total += part.detach()
+            tokens += targets.numel()
         norm = torch.nn.utils.clip_grad_norm_(trainable, 1.0, foreach=True)
         optimiser.step()
         optimiser.zero_grad()
-        tokens += targets.numel()
-        log.write(loss.item(), norm.item(), tokens)
+        log.write(total.item(), norm.item(), tokens)
 
 
-def write_model(name: str, folder: str) -> None:
-    """SmolLM2's tokenizer stands in for the gated one; its ids fit in every vocabulary here."""
+def train_torch(path: str) -> None:
+    config = yaml.safe_load(Path(path).read_text())
+    has_pictures = reads_pictures(AutoConfig.from_pretrained(config["model_name_or_path"]))
+    batches = (pictured_rows if has_pictures else equal_rows)(config)
+    train_loop(config, batches, functools.partial(tuned_loss, compiles=True))
+
+
+def write_model(name: str, folder: str, tokenizer: str = SMOL, device: str = "cpu") -> None:
+    """Another tokenizer stands in for the gated one; its ids fit in every vocabulary here."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(**RANDOM_MODELS[name])
+    processor = AutoTokenizer.from_pretrained(tokenizer)
     if reads_pictures(config):
-        processor = pictures.stand_in_processor(config)
+        processor = pictures.stand_in_processor(config, processor)
         config.image_token_index = processor.image_token_id
-    else:
-        processor = AutoTokenizer.from_pretrained(SMOL)
     processor.save_pretrained(folder)
     # Drawn in bf16 and written in shards, so that it takes little more memory than its own size.
-    auto_class(config).from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
+    with torch.device(device):
+        model = auto_class(config).from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="2GB")
 
 
 if __name__ == "__main__":

@@ -4,17 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from transformers import AutoTokenizer, PaliGemmaProcessor, SiglipImageProcessor
-
-from workloads import SMOL
+from transformers import PaliGemmaProcessor, SiglipImageProcessor
 
 
-def stand_in_processor(config: Any) -> Any:
-    """PaliGemma's processor around SmolLM2's tokenizer."""
+def stand_in_processor(config: Any, tokenizer: Any) -> Any:
+    """PaliGemma's processor around another model's tokenizer."""
     side = config.vision_config.image_size
     images = SiglipImageProcessor(size={"height": side, "width": side})
     images.image_seq_length = config.text_config.num_image_tokens
-    return PaliGemmaProcessor(images, AutoTokenizer.from_pretrained(SMOL))
+    return PaliGemmaProcessor(images, tokenizer)
 
 
 def collate(processor: Any, folder: str, rows: list[dict[str, str]]) -> dict[str, Any]:

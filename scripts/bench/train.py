@@ -4,7 +4,6 @@ import argparse
 import ctypes.util
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,12 +14,12 @@ from pathlib import Path
 import yaml
 from huggingface_hub import snapshot_download
 
-from workloads import COMMON, GSM8K, RANDOM_MODELS, SHAKESPEARE, WORKLOADS, Workload
+from figures import WARM_UP_STEPS, after_warm_up, markdown, training_rows
+from workloads import GSM8K, RANDOM_MODELS, SHAKESPEARE, WORKLOADS, Workload
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 PEERS = [sys.executable, str(Path(__file__).with_name("peers.py"))]
 TRAINERS = {"ft": "ft", "trl": "TRL", "torch": "Tuned PyTorch"}
-WARM_UP_STEPS = 2
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "ft-bench")
 
 
@@ -80,13 +79,9 @@ def measure(command: list[str], environment: dict[str, str], output: Path) -> Re
     if process.returncode:
         sys.exit(f"{log.read_text()}\n{' '.join(command)} failed with status {process.returncode}.")
 
-    rows = [row for row in map(json.loads, metrics.read_text().splitlines()) if "loss" in row]
-    timed = rows[WARM_UP_STEPS:]
-    tokens = rows[-1]["num_tokens"] - rows[WARM_UP_STEPS - 1]["num_tokens"]
+    rows = training_rows(output)
     return Result(
-        tokens_per_second=tokens / sum(row["step_time"] for row in timed),
-        loss=statistics.mean(row["loss"] for row in timed),
-        grad_norm=statistics.mean(row["grad_norm"] for row in timed),
+        *after_warm_up(rows),
         peak_gib=usage.ru_maxrss / 2**20,
         first_step_starts=first_step_ends - rows[0]["step_time"],
         first_step_ends=first_step_ends,
@@ -95,24 +90,15 @@ def measure(command: list[str], environment: dict[str, str], output: Path) -> Re
 
 def run(workload: Workload, model: str, trainer: str, args: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory(dir=args.cache) as scratch:
-        data, output, config = (Path(scratch, name) for name in ["data", "run", "config.yaml"])
-        data.mkdir()
-        rows = workload.rows(data if workload.pictures else args.data)
-        (data / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        settings = {
-            "model_name_or_path": model,
-            "dataset_name": str(data),
-            "output_dir": str(output),
-            "max_steps": WARM_UP_STEPS + args.steps,
-        }
-        config.write_text(yaml.safe_dump(settings | COMMON | workload.settings))
+        output, config = Path(scratch, "run"), Path(scratch, "config.yaml")
+        settings = workload.prepare(model, Path(scratch), args.data)
+        config.write_text(yaml.safe_dump(settings | {"max_steps": WARM_UP_STEPS + args.steps}))
         if trainer == "ft":
             return measure([args.ft, "train", "--config", str(config), "backend=cpu"], {}, output)
         return measure([*PEERS, trainer, str(config)], peer_environment(args.cache), output)
 
 
 def table(results: dict[tuple[str, str], Result]) -> str:
-    """Markdown, with columns aligned for a terminal."""
     rows = [
         ["Workload", "Trainer", "Tokens/s", "Over tuned", "Loss", "Grad norm", "Peak GiB"]
         + ["Step 1 starts", "Step 1 ends"]
@@ -132,9 +118,7 @@ def table(results: dict[tuple[str, str], Result]) -> str:
                 f"{result.first_step_ends:.1f} s",
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return markdown(rows)
 
 
 def main() -> None:

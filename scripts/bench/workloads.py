@@ -1,10 +1,10 @@
-"""The CPU workloads: a model, its rows, and the flat config that ft and both peers are given."""
+"""The workloads: a model, its rows, and the flat config that ft and both peers are given."""
 
 import json
 import random
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ GSM8K = "gsm8k-train-2000.jsonl"
 SHAKESPEARE = "tiny-shakespeare.txt"
 
 GEMMA = {"num_hidden_layers": 18, "num_key_value_heads": 1, "head_dim": 256}
+QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}
 
 # Published shapes, to be filled with random weights: the real ones are gated, and speed ignores them.
 RANDOM_MODELS: dict[str, dict[str, Any]] = {
@@ -35,6 +36,26 @@ RANDOM_MODELS: dict[str, dict[str, Any]] = {
         "intermediate_size": 16384,
         "num_attention_heads": 8,
     },
+    "gemma-3-1b-lm1b": GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "vocab_size": 35008,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "sliding_window": 512,
+    },
+    "qwen3-0.6b": QWEN3
+    | {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "qwen3-8b": QWEN3
+    | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
     "paligemma2-3b-224": {
         "model_type": "paligemma",
         "projection_dim": 2304,
@@ -77,7 +98,7 @@ def shakespeare(data: Path) -> list[dict[str, str]]:
     return [{"text": piece} for piece in pieces[:-1]]
 
 
-def coloured_discs(folder: Path) -> list[dict[str, str]]:
+def coloured_discs(folder: Path, question: str = "What colour is the disc?") -> list[dict[str, str]]:
     """Writes JPEG files of a photograph's size beside the data. Every row has the same number of tokens."""
     rng, rows = random.Random(0), []
     (folder.parent / "pictures").mkdir()
@@ -86,8 +107,19 @@ def coloured_discs(folder: Path) -> list[dict[str, str]]:
         picture = Image.frombytes("RGB", (80, 60), rng.randbytes(80 * 60 * 3)).resize((640, 480))
         ImageDraw.Draw(picture).circle((rng.randint(150, 490), rng.randint(150, 330)), 140, colour)
         picture.save(folder / path)
-        rows.append({"image": path, "prefix": "answer en What colour is the disc?", "suffix": colour})
+        rows.append({"image": path, "prefix": f"answer en {question}", "suffix": colour})
     return rows
+
+
+def discs_in_few_tokens(folder: Path) -> list[dict[str, str]]:
+    """For a tiny tokenizer, which then makes rows about as long as Gemma's makes of VQAv2."""
+    return [row | {"suffix": row["suffix"][0]} for row in coloured_discs(folder, "What colour?")]
+
+
+def random_ids(rows: int, length: int) -> Callable[[Path], list[dict[str, Any]]]:
+    """Whole rows, each one example, which makes attention cost the most that it can."""
+    ids = range(10, 32000)
+    return lambda _: [{"input_ids": random.Random(row).choices(ids, k=length)} for row in range(rows)]
 
 
 def lora(rank: int, alpha: int, targets: list[str], batch: int) -> dict[str, Any]:
@@ -108,9 +140,18 @@ class Workload:
     # A Hub id, or a key of RANDOM_MODELS.
     model: str
     # Given the folder of the public data files or, with `pictures`, the one that the rows will be in.
-    rows: Callable[[Path], list[dict[str, str]]]
+    rows: Callable[[Path], list[dict[str, Any]]]
     settings: dict[str, Any]
     pictures: bool = False
+
+    def prepare(self, model: str, scratch: Path, public_data: Path) -> dict[str, Any]:
+        """Writes the rows in `scratch`, and gives the config of a run in its folder `run`."""
+        data = scratch / "data"
+        data.mkdir()
+        rows = self.rows(data if self.pictures else public_data)
+        (data / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        paths = {"model_name_or_path": model, "dataset_name": str(data), "output_dir": str(scratch / "run")}
+        return paths | COMMON | self.settings
 
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -125,4 +166,37 @@ WORKLOADS = {
     "paligemma2-lora": Workload(
         "paligemma2-3b-224", coloured_discs, lora(8, 8, PROJECTIONS, 2), pictures=True
     ),
+}
+
+QWEN3_LORA = lora(16, 32, PROJECTIONS, batch=2) | {"gradient_accumulation_steps": 4}
+EVERY_WEIGHT = {"dtype": "float32", "learning_rate": 2e-5}
+
+GPU_WORKLOADS = {
+    "qwen3-0.6b-lora": Workload("qwen3-0.6b", random_ids(256, 2048), QWEN3_LORA),
+    "qwen3-8b-lora": Workload("qwen3-8b", random_ids(256, 2048), QWEN3_LORA),
+    "gemma2b-lora": Workload("gemma-2b", random_ids(256, 1024), lora(4, 4, ["q_proj", "v_proj"], batch=8)),
+    "gemma3-lm1b": Workload(
+        "gemma-3-1b-lm1b", random_ids(1024, 128), EVERY_WEIGHT | {"per_device_train_batch_size": 32}
+    ),
+    "paligemma2": Workload(
+        "paligemma2-3b-224",
+        discs_in_few_tokens,
+        EVERY_WEIGHT | {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2},
+        pictures=True,
+    ),
+}
+
+# The same paths through the benchmark, small enough for a CPU.
+TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY_DECODER = TINY | {"num_key_value_heads": 1, "head_dim": 16, "vocab_size": 32000}
+RANDOM_MODELS["qwen3-tiny"] = QWEN3 | TINY_DECODER
+RANDOM_MODELS["paligemma2-tiny"] = {
+    "model_type": "paligemma",
+    "projection_dim": 32,
+    "text_config": {"model_type": "gemma2"} | TINY_DECODER,
+    "vision_config": RANDOM_MODELS["paligemma2-3b-224"]["vision_config"] | TINY | {"patch_size": 56},
+}
+DRY_WORKLOADS = {
+    "qwen3-tiny-lora": replace(GPU_WORKLOADS["qwen3-0.6b-lora"], model="qwen3-tiny", rows=random_ids(64, 16)),
+    "paligemma2-tiny": replace(GPU_WORKLOADS["paligemma2"], model="paligemma2-tiny"),
 }

@@ -1,5 +1,9 @@
 //! Runs graphs. A backend compiles programs and holds the state that they share.
 
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+pub mod cuda;
+#[cfg(any(feature = "cuda", test))]
+pub mod gpu;
 pub mod harness;
 mod native;
 mod primitives;
@@ -9,7 +13,7 @@ mod reference;
 use std::{collections::HashMap, time::Duration};
 
 use anyhow::{Context, Result};
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use crate::graph::{Graph, Input, Node, Shape};
 
@@ -101,8 +105,21 @@ pub trait Backend: Send {
         None
     }
 
+    /// The most that it has held on its accelerator, if it keeps count.
+    fn peak_memory(&self) -> Option<u64> {
+        None
+    }
+
     /// Sets a piece of state. Programs may write to the tensor in place.
     fn put(&mut self, name: &str, tensor: Tensor) -> Result<()>;
+
+    /// Sets a piece of state to zeros.
+    fn put_zeros(&mut self, name: &str, shape: &Shape) -> Result<()> {
+        self.put(
+            name,
+            Tensor::zeros(&shape.dims[..], shape.dtype, &Device::Cpu)?,
+        )
+    }
 
     /// A piece of state, on the CPU. As with a Candle `Var`, a later run may change the tensor in place.
     fn get(&self, name: &str) -> Result<Tensor>;
@@ -114,6 +131,11 @@ pub trait Backend: Send {
 
     /// Runs a program, applies its updates and gives its outputs.
     fn run(&mut self, program: Program, feeds: &Feeds, probe: Probe) -> Result<Vec<Tensor>>;
+
+    /// Waits for runs that returned before they had ended. Their outputs are void if this fails.
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Checks the tensor that was found for an input of a graph.

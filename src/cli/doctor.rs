@@ -12,7 +12,7 @@ pub(super) fn run() -> Result<()> {
         faults += usize::from(result.is_err());
         let text =
             result.unwrap_or_else(|error| format!("{} {error:#}", style("FAILED").red().bold()));
-        print(format_args!("{:20}{text}\n", style(subject).bold()))?;
+        print(format_args!("{:24}{text}\n", style(subject).bold()))?;
     }
     ensure!(
         faults == 0,

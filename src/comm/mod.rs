@@ -10,6 +10,8 @@ mod door;
 mod failure;
 mod inbox;
 mod link;
+#[cfg(feature = "cuda")]
+mod nccl;
 mod roll;
 #[cfg(test)]
 mod tests;
@@ -20,6 +22,8 @@ use std::time::Duration;
 pub use coordinator::Coordinator;
 pub use door::Secret;
 pub use failure::{Cause, Failure};
+#[cfg(feature = "cuda")]
+pub use nccl::Nccl;
 pub use world::{Lane, Seat, World};
 
 /// What the coordinator and every rank must know before they meet.

@@ -7,6 +7,14 @@ use crate::graph::{Builder, Coarse, Gradient, Local, Shape, Value};
 #[derive(Clone, Copy, Debug)]
 pub struct Gated(pub Activation);
 
+impl Gated {
+    /// The function of an activation, gated or not. One kernel serves both.
+    pub fn function_of(op: &dyn Coarse) -> Option<Activation> {
+        let gated = op.downcast().map(|&Self(function)| function);
+        gated.or(op.downcast().copied())
+    }
+}
+
 impl Coarse for Gated {
     fn shapes(&self, inputs: &[&Shape]) -> Result<Vec<Shape>> {
         let [gate, up] = expect_inputs(inputs)?;

@@ -220,10 +220,12 @@ choice! {
         Auto = "auto",
         /// The tuned CPU kernels.
         Cpu = "cpu",
+        /// The tuned kernels for NVIDIA GPUs.
+        Cuda = "cuda",
         /// Plain Candle ops.
         Reference = "reference",
     }
-    refused "cuda" | "pjrt" => "is not in this build";
+    refused "pjrt" => "is not in this build";
 }
 
 choice! {

@@ -5,9 +5,12 @@ use bytesize::ByteSize;
 use candle_core::DType;
 use sysinfo::{CpuRefreshKind, System};
 
-use super::plan::free_memory;
+use super::{gpu, plan::free_memory};
 use crate::{
-    backend::{Backend, Native, harness},
+    backend::{
+        Backend, Native, cuda,
+        harness::{self, Case},
+    },
     hub::Hub,
 };
 
@@ -24,7 +27,7 @@ pub struct Finding {
 /// Looks at the hardware and the Hub, then tests each tuned kernel against the reference. Each
 /// finding is made as it is asked for.
 pub fn doctor() -> Result<impl Iterator<Item = Finding>> {
-    let mut backend = Native::new()?;
+    let backend = Native::new()?;
     let mut system = System::new()?;
     system.refresh_memory();
     system.refresh_cpu_list(CpuRefreshKind::nothing());
@@ -35,6 +38,17 @@ pub fn doctor() -> Result<impl Iterator<Item = Finding>> {
     let products = match backend.fastest_dtype() {
         DType::BF16 => "bf16 on ft's AVX-512 kernel; f32 on the gemm crate",
         _ => "f32 on the gemm crate, since this CPU has no AVX-512 BF16",
+    };
+    let (gpu, gpus) = match cuda::count() {
+        Ok(count) => {
+            let (gpu, libraries) = cuda::unchecked()?;
+            let found = format!("{count}, the first an {}, with {libraries}", gpu.describe());
+            (Some(gpu), found)
+        }
+        Err(_) => (
+            None,
+            gpu::unusable().map_or("none".into(), |reason| format!("unused, since {reason}")),
+        ),
     };
     let facts = [
         (
@@ -56,31 +70,45 @@ pub fn doctor() -> Result<impl Iterator<Item = Finding>> {
             ),
         ),
         ("products", products.into()),
-        (
-            "accelerators",
-            "none: this build runs on the CPU only".into(),
-        ),
+        ("GPUs", gpus),
     ];
     let hub = std::iter::once_with(|| Hub::from_env().describe_access());
     let facts = (facts.into_iter().map(|(subject, fact)| (subject, Ok(fact))))
         .chain(hub.map(|access| ("Hub", access)));
-    let kernels = harness::cases().iter().map(move |case| {
+    let facts = facts.map(|(subject, result)| Finding {
+        subject: subject.into(),
+        result,
+    });
+    let on_gpu = gpu
+        .into_iter()
+        .flat_map(|gpu| try_kernels("GPU ", gpu, harness::accelerator_cases()));
+    Ok(facts
+        .chain(try_kernels(
+            "",
+            Box::new(backend),
+            harness::cases().iter().copied(),
+        ))
+        .chain(on_gpu))
+}
+
+fn try_kernels(
+    prefix: &str,
+    mut backend: Box<dyn Backend>,
+    cases: impl Iterator<Item = Case>,
+) -> impl Iterator<Item = Finding> {
+    cases.map(move |case| {
         let mut worst = |dtype| {
             (0..TRIALS).try_fold(0.0, |worst: f32, seed| {
-                case.check(&mut backend, dtype, seed)
+                case.check(&mut *backend, dtype, seed)
                     .map(|error| worst.max(error))
             })
         };
         let errors = worst(DType::F32).and_then(|wide| Ok((wide, worst(DType::BF16)?)));
-        (
-            case.name,
-            errors.map(|(wide, narrow)| {
+        Finding {
+            subject: format!("{prefix}{}", case.name),
+            result: errors.map(|(wide, narrow)| {
                 format!("matches the reference, within {wide:.0e} in f32 and {narrow:.0e} in bf16")
             }),
-        )
-    });
-    Ok(facts.chain(kernels).map(|(subject, result)| Finding {
-        subject: subject.into(),
-        result,
-    }))
+        }
+    })
 }

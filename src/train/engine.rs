@@ -5,6 +5,7 @@ use bytesize::ByteSize;
 use candle_core::{Device, Tensor};
 
 use super::{
+    gpu,
     micro_batch::Size,
     model::Model,
     plan::free_memory,
@@ -14,7 +15,6 @@ use super::{
 use crate::{
     backend::{Backend, Feeds, Native, Probe, Program, Reference},
     comm::World,
-    graph::Shape,
     models::config::Rope,
     nn::{Cache, Pass, Rows},
     settings::{self, Settings},
@@ -32,21 +32,24 @@ pub struct Devices {
 /// The devices of the backend that the settings name. `asked` is the value of `--devices`.
 pub fn devices(settings: &Settings, asked: Option<usize>) -> Result<Devices> {
     Ok(match settings.backend {
-        settings::Backend::Auto | settings::Backend::Cpu | settings::Backend::Reference => {
-            Devices {
-                count: asked.unwrap_or(1),
-                share_a_process: false,
-            }
-        }
+        _ if gpu::is_chosen(settings) => gpu::devices(asked)?,
+        _ => Devices {
+            count: asked.unwrap_or(1),
+            share_a_process: false,
+        },
     })
 }
 
 /// This rank's backend. It may renumber the ranks, so it is made before anything uses their numbers.
 pub fn backend(settings: &Settings, world: &mut World) -> Result<Box<dyn Backend>> {
     Ok(match settings.backend {
-        settings::Backend::Auto | settings::Backend::Cpu => Box::new(Native::for_rank(world)?),
+        _ if gpu::is_chosen(settings) => gpu::backend(settings, world)?,
         settings::Backend::Reference => {
             Box::new(Reference::new(Device::Cpu).in_world(world.clone()))
+        }
+        _ => {
+            gpu::mention_unused(settings);
+            Box::new(Native::for_rank(world)?)
         }
     })
 }
@@ -132,7 +135,7 @@ impl Engine {
         );
         self.cache = None;
         for (name, shape) in state() {
-            self.backend.put(&name, zeros(&shape)?)?;
+            self.backend.put_zeros(&name, &shape)?;
         }
         self.cache = Some(cache);
         Ok(false)
@@ -187,8 +190,4 @@ impl Model {
             cache,
         }
     }
-}
-
-pub fn zeros(shape: &Shape) -> Result<Tensor> {
-    Ok(Tensor::zeros(&shape.dims[..], shape.dtype, &Device::Cpu)?)
 }

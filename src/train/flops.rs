@@ -119,15 +119,17 @@ pub fn depth(graph: &Graph, node: &Node) -> Option<usize> {
 /// Operations a second in the fastest of a few products whose operands fit in the caches.
 pub fn measure_peak(backend: &mut dyn Backend, dtype: DType) -> Result<f64> {
     const PATIENCE: Duration = Duration::from_millis(20);
-    const WIDTH: usize = 768;
-    let rows = 384 * candle_core::utils::get_num_threads();
+    let (rows, width) = match backend.accelerator() {
+        Some(_) => (8192, 4096),
+        None => (384 * candle_core::utils::get_num_threads(), 768),
+    };
 
     let mut g = Builder::default();
     let mut operand = |name, rows| {
-        backend.put(name, Tensor::ones((rows, WIDTH), dtype, &Device::Cpu)?)?;
-        anyhow::Ok(g.state(name, Shape::new(dtype, [rows, WIDTH])))
+        backend.put(name, Tensor::ones((rows, width), dtype, &Device::Cpu)?)?;
+        anyhow::Ok(g.state(name, Shape::new(dtype, [rows, width])))
     };
-    let operands = [operand("inputs", rows)?, operand("weight", WIDTH)?];
+    let operands = [operand("inputs", rows)?, operand("weight", width)?];
     let product = Products::from(Dot {
         transposed: [false, true],
         precision: dtype,
@@ -147,5 +149,5 @@ pub fn measure_peak(backend: &mut dyn Backend, dtype: DType) -> Result<f64> {
         )?;
         (runs, best) = (runs + 1, best.min(time));
     }
-    Ok(2.0 * (rows * WIDTH * WIDTH) as f64 / best.as_secs_f64())
+    Ok(2.0 * (rows * width * width) as f64 / best.as_secs_f64())
 }

@@ -285,7 +285,9 @@ impl Engine {
         picks.resize(buckets.round(wanted), 0);
         let program = self.program(Task::Predict { picks: picks.len() }, size)?;
         feeds.insert(PICKS, Tensor::new(picks, &Device::Cpu)?);
-        let logits = self.run(program, &feeds)?[0].narrow(0, 0, wanted)?;
+        let outputs = self.run(program, &feeds)?;
+        self.backend.finish()?;
+        let logits = outputs[0].to_device(&Device::Cpu)?.narrow(0, 0, wanted)?;
         if !logits.sum_all()?.to_scalar::<f32>()?.is_finite() {
             let cause = self.backend.run(program, &feeds, Probe::NonFinite).err();
             let cause = cause.unwrap_or_else(|| anyhow!("they overflowed"));

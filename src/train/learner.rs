@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use candle_core::{Device, Tensor};
 
 use super::{
-    engine::{Engine, zeros},
+    engine::Engine,
     plan::Plan,
     programs::{LOSS_WEIGHT, Task},
     round::Round,
@@ -72,7 +72,7 @@ impl Learner {
             for name in Optimizer::state_names(parameter) {
                 engine
                     .backend
-                    .put(&name, zeros(&engine.model.sharding(parameter).local())?)?;
+                    .put_zeros(&name, &engine.model.sharding(parameter).local())?;
             }
         }
         let update = engine

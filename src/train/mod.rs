@@ -14,6 +14,7 @@ mod exact_match;
 mod flops;
 mod generate;
 mod generator;
+mod gpu;
 mod learner;
 mod merge;
 mod method;

@@ -75,6 +75,7 @@ impl Engine {
 
     /// The score of a round over all ranks, from the outputs of this rank's micro-batches.
     pub fn score(&self, round: &Round, outputs: &[Vec<Tensor>]) -> Result<Score> {
+        self.backend.finish()?;
         let mut sums = [0.0; 2];
         for outputs in outputs {
             for (sum, output) in sums.iter_mut().zip(outputs) {

@@ -202,6 +202,8 @@ impl Training {
             tokens,
             seconds,
         } = std::mem::take(&mut self.state.reached.window);
+        let engine = &self.learner.engine;
+        let peak = engine.backend.peak_memory().unwrap_or_else(peak_memory);
         let most = |ranks: Vec<u64>| Ok(ranks.into_iter().fold(0, u64::max));
         let row = TrainRow {
             step: self.step(),
@@ -213,7 +215,7 @@ impl Training {
             num_tokens: self.state.reached.num_tokens,
             step_time: seconds / steps as f64,
             tokens_per_second: tokens as f64 / seconds,
-            peak_memory: self.learner.engine.world.decide(peak_memory(), most)?,
+            peak_memory: engine.world.decide(peak, most)?,
         };
         self.tell(|observer, _| observer.train(&row))
     }

@@ -221,9 +221,23 @@ fn attention(t: &mut Trial) -> Result<()> {
     let (longest, examples, most_heads) =
         t.pick(&[(70, 4, 3), (70, 4, 3), (330, 2, 2), (900, 1, 1)]);
     let (op, width, kv_width) = attention_op(t, most_heads);
+    let lengths: Vec<usize> = (0..t.size(1..=examples))
+        .map(|_| t.size(1..=longest))
+        .collect();
+    let (inputs, outputs) = attend_to_examples(t, op, [width, kv_width], &lengths)?;
+    t.compare(&outputs, &inputs)
+}
+
+/// Attention within examples of these lengths, some with a prefix. Gives q, k and v, and the outputs.
+pub fn attend_to_examples(
+    t: &mut Trial,
+    op: Attention,
+    [width, kv_width]: [usize; 2],
+    lengths: &[usize],
+) -> Result<([Value; 3], Vec<Value>)> {
     let mut spans = Vec::new();
-    for _ in 0..t.size(1..=examples) {
-        let (first, length) = (spans.len() / 3, t.size(1..=longest));
+    for &length in lengths {
+        let first = spans.len() / 3;
         let prefix = if t.chance(0.4) { t.size(1..=length) } else { 0 };
         let unwindowed = if t.chance(0.5) { prefix } else { 0 };
         let span = |own: usize| {
@@ -239,8 +253,7 @@ fn attention(t: &mut Trial) -> Result<()> {
         t.activations(tokens, kv_width)?,
     );
     let spans = t.indices(spans, &[tokens, 3])?;
-    let outputs = t.g.apply_all(op, &[q, k, v, spans]);
-    t.compare(&outputs, &[q, k, v])
+    Ok(([q, k, v], t.g.apply_all(op, &[q, k, v, spans])))
 }
 
 /// A few new tokens of each of several sequences, written to a cache and attending over it.

@@ -2,6 +2,7 @@
 //! shapes. The tests and `ft doctor` both run it.
 
 mod cases;
+mod layers;
 mod trial;
 
 use anyhow::{Context, Result, ensure};
@@ -21,6 +22,11 @@ pub struct Case {
 /// A case for each tuned kernel.
 pub fn cases() -> &'static [Case] {
     cases::ALL
+}
+
+/// Those, and then the cases for what an accelerator does differently.
+pub fn accelerator_cases() -> impl Iterator<Item = Case> {
+    cases::ALL.iter().chain(layers::ALL).copied()
 }
 
 impl Case {

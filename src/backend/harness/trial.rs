@@ -17,6 +17,7 @@ pub struct Trial {
     /// The type of activations.
     pub dtype: DType,
     pub random: ChaCha8Rng,
+    seed: u64,
     state: Vec<(String, Tensor)>,
 }
 
@@ -26,6 +27,7 @@ impl Trial {
             g: Builder::default(),
             dtype,
             random: ChaCha8Rng::seed_from_u64(seed),
+            seed,
             state: Vec::new(),
         }
     }
@@ -40,6 +42,11 @@ impl Trial {
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.random.random_range(0..choices.len())]
+    }
+
+    /// A choice that the first few seeds are sure to go through.
+    pub fn in_turn<T: Copy>(&self, choices: &[T]) -> T {
+        choices[self.seed as usize % choices.len()]
     }
 
     /// A size in the range: often tiny, and often at or beside a multiple of the vector width.
@@ -93,17 +100,25 @@ impl Trial {
 
     /// Compares the outputs, and the first one's gradients for some of the variables.
     pub fn compare(&mut self, outputs: &[Value], variables: &[Value]) -> Result<()> {
-        self.g.graph.outputs.extend(outputs);
         if variables.is_empty() || self.chance(0.15) {
-            return Ok(());
+            return self.compare_all(outputs, &[]);
         }
         let certain = self.pick(variables);
+        let mut some = variables.to_vec();
+        some.retain(|&value| value == certain || self.chance(0.6));
+        self.compare_all(outputs, &some)
+    }
+
+    /// The same, for all of the variables.
+    pub fn compare_all(&mut self, outputs: &[Value], variables: &[Value]) -> Result<()> {
+        self.g.graph.outputs.extend(outputs);
+        if variables.is_empty() {
+            return Ok(());
+        }
         let mut chosen = Vec::new();
         for &value in variables {
-            if value == certain || self.chance(0.6) {
-                let total = self.chance(0.5).then(|| self.like(value)).transpose()?;
-                chosen.push(Variable { value, total });
-            }
+            let total = self.chance(0.5).then(|| self.like(value)).transpose()?;
+            chosen.push(Variable { value, total });
         }
         let seed = self.like(outputs[0])?;
         let gradients = differentiate(&mut self.g, outputs[0], seed, &chosen)?;

@@ -17,8 +17,8 @@ use crate::{
         rope,
     },
     ops::{
-        Activation, AdamW, Attention, Dropout, Gated, GlobalNorm, HeadLoss, HeadPiece, LayerNorm,
-        Lookup, Pool, Products, RmsNorm, Rope,
+        AdamW, Attention, Dropout, Gated, GlobalNorm, HeadLoss, HeadPiece, LayerNorm, Lookup, Pool,
+        Products, RmsNorm, Rope,
     },
     passes::Carry,
 };
@@ -101,7 +101,7 @@ impl Lowering {
                 rope::rotate(y[0].matrix(), x[1].matrix(), x[2].elements(), inverse)
             })
             .in_place([0])
-        } else if let Some(function) = activation_of(op) {
+        } else if let Some(function) = Gated::function_of(op) {
             Kernel::new(move |x, y| {
                 let up = x.get(1).map(Source::matrix);
                 activation::forward(function, x[0].matrix(), up, y[0].matrix())
@@ -141,7 +141,7 @@ impl Lowering {
 
     fn backward(self, backward: &Backward, inputs: usize, dtype: DType) -> Option<Kernel> {
         let (op, engine, wants) = (&*backward.forward, self.engine(dtype), backward.clone());
-        let mut kernel = if let Some(function) = activation_of(op) {
+        let mut kernel = if let Some(function) = Gated::function_of(op) {
             let kernel = Kernel::new(move |x, y| {
                 let (gate, up) = y.split_at_mut(1);
                 let up = up.first_mut().map(Target::matrix);
@@ -268,12 +268,6 @@ fn total<'t, 'a>((target, mode): (&'t mut Target<'a>, Write)) -> &'t mut Target<
 
 fn gather(scale: f32) -> Kernel {
     Kernel::new(move |x, y| lookup::gather(x[0].matrix(), x[1].elements(), scale, y[0].matrix()))
-}
-
-/// The function of an activation, gated or not. One kernel serves both.
-fn activation_of(op: &dyn Coarse) -> Option<Activation> {
-    let gated = op.downcast().map(|&Gated(function)| function);
-    gated.or(op.downcast().copied())
 }
 
 /// The scaling of either norm. One kernel serves both.

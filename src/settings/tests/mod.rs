@@ -96,7 +96,6 @@ fn faults_name_the_place_the_setting_and_the_values() {
         ("num_train_epochs: 0", "trains nothing"),
         ("max_memory: lots", "such as 8GiB"),
         ("dtype: float16", "overflow"),
-        ("backend: cuda", "`cuda` is not in this build"),
         ("eval_strategy: often", "one of no, steps, epoch"),
         (
             "warmup_steps: 5\nwarmup_ratio: 0.1",

@@ -7,17 +7,19 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    backend::{Backend, Buckets, Feeds, Native, NonFinite, Probe, Reference},
+    backend::{Backend, Buckets, Feeds, Native, NonFinite, Probe, Reference, gpu::Gpu},
     comm::World,
     graph::{Mesh, Sharding},
-    kernels::cpu::{Float, product},
+    kernels::{
+        cpu::{Float, product},
+        cuda::emulator::Emulator,
+    },
     models::{Decoder, DecoderConfig},
     nn::{Cache, LoraConfig, Method, Parameter, Role, Rows, feed, lora_config::Modules},
     ops::{AdamW, HeadLoss},
     optim::Optimizer,
     settings::RematPolicy,
     train::{
-        engine::zeros,
         method::Precision,
         micro_batch::Size,
         model::Model,
@@ -39,7 +41,14 @@ struct Case {
     method: Method,
     dtype: DType,
     remat: RematPolicy,
-    reference: bool,
+    runner: Runner,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Runner {
+    Native,
+    Reference,
+    EmulatedGpu,
 }
 
 /// What a rank has after a step.
@@ -60,7 +69,7 @@ impl Case {
             method: Method::Full,
             dtype: DType::F32,
             remat: RematPolicy::None,
-            reference: false,
+            runner: Runner::Native,
         }
     }
 
@@ -118,12 +127,24 @@ impl Case {
                 .into_iter()
                 .filter(|_| parameter.trainable)
             {
-                state.push((name, zeros(&sharding.local())?));
+                state.push((
+                    name,
+                    Tensor::zeros(sharding.local().dims, DType::F32, &Device::Cpu)?,
+                ));
             }
         }
-        let backend: Box<dyn Backend> = match self.reference {
-            true => Box::new(Reference::new(Device::Cpu).in_world(world)),
-            false => Box::new(Native::with(product::Engine::best(Float::Bf16), 1)?.in_world(world)),
+        let backend: Box<dyn Backend> = match self.runner {
+            Runner::EmulatedGpu => {
+                let (mut emulator, rank) = (Emulator::new(90), world.rank());
+                emulator.transport = Some(Box::new(move |op, dtype, from, to| {
+                    world.collective(op, dtype, from, to)
+                }));
+                Box::new(Gpu::new(emulator, rank))
+            }
+            Runner::Reference => Box::new(Reference::new(Device::Cpu).in_world(world)),
+            Runner::Native => {
+                Box::new(Native::with(product::Engine::best(Float::Bf16), 1)?.in_world(world))
+            }
         };
         let mut engine = Engine::new(model, backend, state)?;
         engine.reach(2 * TOKENS)?;
@@ -182,7 +203,11 @@ impl Case {
     /// Requires each mesh to take the step that one rank takes.
     fn check(&self, meshes: &[[usize; 3]]) {
         let tolerance = if self.dtype == DType::F32 { 2e-5 } else { 5e-2 };
-        let alone = self.step(Mesh::ALONE, World::alone()).unwrap();
+        let native = Self {
+            runner: Runner::Native,
+            ..self.clone()
+        };
+        let alone = native.step(Mesh::ALONE, World::alone()).unwrap();
         for mesh in meshes.iter().copied().map(mesh) {
             let ranks = World::on_threads(mesh.ranks(), |world| self.step(mesh, world)).unwrap();
             let close = |what: &str, found: &[f32], expected: &[f32], size: f32| {
@@ -343,9 +368,9 @@ fn every_policy_steps_alike_on_a_mesh() {
 #[test]
 fn the_reference_backend_and_bf16_step_alike_on_a_mesh() {
     let case = Case::of("gemma2").under(RematPolicy::QkvProjOffloaded);
-    let (reference, dtype) = (true, DType::BF16);
+    let (runner, dtype) = (Runner::Reference, DType::BF16);
     Case {
-        reference,
+        runner,
         ..case.clone()
     }
     .check(&[[1, 2, 2]]);
@@ -390,5 +415,47 @@ fn any_range_of_fresh_values_is_that_range_of_them_all() {
         200_000..210_000,
     ] {
         assert_eq!(elements(&draws(range.clone()).unwrap()), all[range]);
+    }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn an_emulated_gpu_steps_as_the_cpu_does_alone_and_on_a_mesh() {
+    use RematPolicy::*;
+    let on_gpu = |case| Case {
+        runner: Runner::EmulatedGpu,
+        ..case
+    };
+    on_gpu(Case::of("llama")).check(&[[1, 1, 1], [2, 1, 2]]);
+    on_gpu(Case::of("gemma3_text").under(QkvProjOffloaded)).check(&[[1, 1, 1], [1, 2, 1]]);
+    on_gpu(Case::of("paligemma2").adapted().under(Minimal)).check(&[[1, 1, 1], [1, 2, 2]]);
+}
+
+/// The two round at different points, so each is held against f32.
+#[test]
+#[ignore = "needs g++"]
+fn an_emulated_gpu_loses_no_more_to_bf16_than_the_cpu_does() {
+    let adapted = Case::of("llama").adapted().under(RematPolicy::Full);
+    for case in [adapted, Case::of("gemma3_text"), Case::of("paligemma2")] {
+        let gradients = |runner, dtype| {
+            let stepped = Case {
+                runner,
+                dtype,
+                ..case.clone()
+            }
+            .step(Mesh::ALONE, World::alone());
+            Vec::from_iter(stepped.unwrap().gradients.iter().flat_map(elements))
+        };
+        let exact = gradients(Runner::Native, DType::F32);
+        let [cpu, gpu] = [Runner::Native, Runner::EmulatedGpu].map(|runner| {
+            let rounded = gradients(runner, DType::BF16);
+            rounded
+                .iter()
+                .zip(&exact)
+                .map(|(a, b)| (a - b).powi(2))
+                .sum::<f32>()
+                .sqrt()
+        });
+        assert!(gpu < 1.5 * cpu, "{gpu} against {cpu}");
     }
 }

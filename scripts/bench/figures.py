@@ -1,0 +1,33 @@
+"""Reads a run's metrics, and prints tables."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+WARM_UP_STEPS = 2
+
+
+def metrics(run: Path) -> list[dict[str, Any]]:
+    """The whole lines of metrics.jsonl, which may still be being written."""
+    path = run / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def training_rows(run: Path) -> list[dict[str, Any]]:
+    return [row for row in metrics(run) if "loss" in row]
+
+
+def after_warm_up(rows: list[dict[str, Any]]) -> tuple[float, float, float]:
+    """Tokens a second, the mean loss and the mean gradient norm."""
+    timed = rows[WARM_UP_STEPS:]
+    tokens = rows[-1]["num_tokens"] - rows[WARM_UP_STEPS - 1]["num_tokens"]
+    loss, norm = (statistics.mean(row[key] for row in timed) for key in ["loss", "grad_norm"])
+    return tokens / sum(row["step_time"] for row in timed), loss, norm
+
+
+def markdown(rows: list[list[str]]) -> str:
+    """A table whose first row is its heading, with columns aligned for a terminal."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in ruled)

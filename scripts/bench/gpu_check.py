@@ -1,0 +1,240 @@
+"""Checks a built ft on this machine's GPUs and prints one table. It needs no network and no Rust."""
+
+import argparse
+import importlib.util
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from figures import markdown, metrics
+from workloads import DRY_WORKLOADS, GPU_WORKLOADS
+
+MODELS = Path(__file__).resolve().parents[2] / "tests/fixtures/models"
+# How far a figure may lie from TRL's in f32, as a share of it for the norm and in bf16.
+BOUNDS = {"loss": 1e-4, "eval_loss": 1e-4, "grad_norm": 1e-3}
+BF16_BOUNDS = {"loss": 0.02, "eval_loss": 0.02, "grad_norm": 0.1}
+SAMPLE = ["gemma3_full", "qwen2_lora", "paligemma2_full"]
+# Each gives two ranks the cases' global batch.
+MESHES = {
+    "data 2": ["gradient_accumulation_steps=1"],
+    "FSDP 2": ["gradient_accumulation_steps=1", "fsdp_parallelism=2", "remat_policy=qkv_proj_offloaded"],
+    "tensor 2": ["tensor_parallelism=2"],
+}
+
+# A name, and what runs the check and says what it found.
+Check = tuple[str, Callable[[], str]]
+
+
+class Checks:
+    def __init__(self, args: argparse.Namespace, work: Path) -> None:
+        self.args, self.work, self.ft = args, work, str(args.ft.resolve())
+        self.backend = "cpu" if args.dry else "cuda"
+        shutil.copytree(MODELS, work, dirs_exist_ok=True)
+
+    def run(self, *command: str, **variables: str) -> str:
+        """Gives the standard output of a command that succeeded on the kernels it was meant to use."""
+        ended = subprocess.run(
+            command, cwd=self.work, env=os.environ | variables, capture_output=True, text=True, timeout=240
+        )
+        if ended.returncode or "fell back" in ended.stderr:
+            raise RuntimeError(f"{' '.join(command)}\n{ended.stdout[-3000:]}{ended.stderr[-3000:]}")
+        return ended.stdout
+
+    def training(self, case: str, *settings: str) -> tuple[list[str], Path]:
+        run = self.work / "runs" / secrets.token_hex(4)
+        config = ["--config", f"cases/{case}/config.yaml", f"output_dir={run}", f"backend={self.backend}"]
+        return [self.ft, "train", *config, *settings], run
+
+    def follows_trl(self, case: str, *settings: str) -> str:
+        command, run = self.training(case, *settings)
+        self.run(*command, "--devices", "1")
+        return worst_difference(case, run, in_bf16="bf16=true" in settings)
+
+    def cases(self) -> list[str]:
+        tiny = [path.name for path in (MODELS / "cases").iterdir() if not path.name.startswith("smol")]
+        return SAMPLE if self.args.dry else sorted(tiny)
+
+    def kernels(self) -> Iterator[Check]:
+        def doctor() -> str:
+            lines = self.run(self.ft, "doctor").splitlines()
+            own = [line for line in lines if self.args.dry or line.startswith("GPU ")]
+            passed = sum("matches the reference" in line for line in own)
+            if not passed:
+                raise RuntimeError("\n".join(lines))
+            return f"{passed} kinds match the reference"
+
+        yield "ft doctor", doctor
+
+    def parity(self) -> Iterator[Check]:
+        for case in self.cases():
+            yield f"{case}, f32", partial(self.follows_trl, case)
+        for case in SAMPLE:
+            yield f"{case}, bf16", partial(self.follows_trl, case, "bf16=true")
+            yield f"{case}, reference", partial(self.follows_trl, case, "backend=reference")
+        yield "generation", self.generates
+        yield "resuming", self.resumes
+
+    def recipes(self) -> Iterator[Check]:
+        def trains(name: str, backend: str) -> str:
+            run = f"runs/{name}-{backend}"
+            self.run(
+                self.ft,
+                "recipe",
+                name,
+                "--debug",
+                "--devices",
+                "1",
+                f"backend={backend}",
+                f"output_dir={run}",
+            )
+            return "trains"
+
+        names = [line.split()[0] for line in self.run(self.ft, "recipe").splitlines() if line[:1].isalpha()]
+        known = [name for name in names if (MODELS.parents[2] / f"recipes/{name}.yaml").exists()]
+        for name in known[:1] if self.args.dry else known:
+            for backend in [self.backend, "reference"]:
+                yield f"{name} --debug, {backend}", partial(trains, name, backend)
+
+    def generates(self) -> str:
+        command = [self.ft, "generate", "gemma3_text", "the otter", "--raw", "--max-new-tokens", "40"]
+        texts = {
+            self.run(*command, "dtype=float32", "bf16=false", f"backend={on}") for on in ["cpu", self.backend]
+        }
+        if len(texts) > 1:
+            raise RuntimeError(f"the texts differ: {texts}")
+        return "the CPU's text"
+
+    def resumes(self) -> str:
+        settings = ["bf16=true", "save_strategy=steps", "save_steps=3", "--devices", "1"]
+        (unbroken, first), (resumed, second) = (self.training("gemma3_full", *settings) for _ in range(2))
+        self.run(*unbroken)
+        self.run(*resumed, f"resume_from_checkpoint={first}/checkpoint-3")
+        if len({(run / "model.safetensors").read_bytes() for run in (first, second)}) > 1:
+            raise RuntimeError("the resumed run's weights are not the unbroken run's")
+        return "bit for bit"
+
+    def nccl(self) -> Iterator[Check]:
+        for name, settings in MESHES.items():
+            for case in ["llama_full"] if self.args.dry else ["llama_full", "paligemma2_lora"]:
+                yield f"{case}, {name}", partial(self.on_two_ranks, case, settings)
+
+    def on_two_ranks(self, case: str, settings: list[str]) -> str:
+        command, run = self.training(case, *settings)
+        if not self.args.dry and len(self.run("nvidia-smi", "--list-gpus").splitlines()) > 1:
+            self.run(*command, "--devices", "2")
+            return worst_difference(case, run)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            job = {"FT_NODES": "2", "FT_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}"}
+        job |= {"FT_JOB_SECRET": secrets.token_hex(), "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on two hosts.
+        def node(rank: str) -> str:
+            return self.run(*command, "--devices", "1", FT_NODE_RANK=rank, NCCL_HOSTID=f"node-{rank}", **job)
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(node, ["0", "1"]))
+        return f"{worst_difference(case, run)}, as two nodes on one device"
+
+    def sanitizer(self) -> Iterator[Check]:
+        def is_clean(tool: str) -> str:
+            self.run("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", self.ft, "doctor")
+            return "clean on every kernel's trials"
+
+        for tool in [] if self.args.dry else self.args.tools:
+            yield tool, partial(is_clean, tool)
+
+    def speed(self) -> Iterator[Check]:
+        # Only this part needs PyTorch, transformers and PEFT.
+        from gpu_speed import compare
+
+        ft = [self.ft, "train", "--devices", "1", f"backend={self.backend}", *self.args.set]
+        for name, workload in (DRY_WORKLOADS if self.args.dry else GPU_WORKLOADS).items():
+            if name in (self.args.workloads or [name]):
+                device = "cpu" if self.args.dry else "cuda"
+                results = compare(workload, ft, self.args.trainers, self.args.steps, device)
+                for trainer in sorted(self.args.trainers, key=lambda trainer: trainer == "ft"):
+                    yield f"{name}, {trainer}", partial(lambda results: next(results)[1], results)
+
+
+def worst_difference(case: str, run: Path, in_bf16: bool = False) -> str:
+    """Compares a run with the one that TRL made of the same case."""
+    worst = 0.0
+    for key, bound in (BF16_BOUNDS if in_bf16 else BOUNDS).items():
+        found, expected = (
+            [row[key] for row in metrics(it) if key in row] for it in (run, MODELS / "cases" / case)
+        )
+        for ours, theirs in zip(found, expected, strict=True):
+            error = abs(ours - theirs) / (theirs if in_bf16 or key == "grad_norm" else 1)
+            if not error <= bound:
+                raise RuntimeError(f"{key} is not within {bound}\n  ft:  {found}\n  TRL: {expected}")
+            worst = max(worst, error * (key == "loss"))
+    return f"loss within {worst:.0e} of TRL's"
+
+
+def attempt(part: str, check: Check) -> list[str]:
+    name, started = check[0], time.perf_counter()
+    try:
+        verdict, found = "ok", check[1]()
+    except (RuntimeError, OSError, ValueError, StopIteration, subprocess.TimeoutExpired) as error:
+        verdict, found = "FAILED", "see above"
+        print(f"{name} failed: {error}", file=sys.stderr)
+    return [part, name, verdict, found, f"{time.perf_counter() - started:.0f}"]
+
+
+def use_pytorchs_libraries() -> None:
+    """Where CUDA's libraries came as Python wheels, ft can use them too."""
+    wheels = importlib.util.find_spec("nvidia")
+    roots = wheels.submodule_search_locations or [] if wheels else []
+    folders = [str(folder) for root in roots for folder in Path(root).glob("*/lib")]
+    os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *folders]))
+
+
+def main() -> None:
+    parts = ["kernels", "parity", "recipes", "nccl", "speed"]
+    trainers = ["eager", "tuned", "ft"]
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser.add_argument("ft", type=Path, help="the binary, built with --features cuda")
+    parser.add_argument("--parts", nargs="+", choices=[*parts, "sanitizer"], default=parts)
+    parser.add_argument("--dry", action="store_true", help="go through it all on the CPU, with tiny models")
+    parser.add_argument("--workloads", nargs="+", choices=GPU_WORKLOADS | DRY_WORKLOADS)
+    parser.add_argument("--trainers", nargs="+", choices=trainers, default=trainers)
+    parser.add_argument("--steps", type=int, default=8, help="timed steps after the warm-up (default: 8)")
+    parser.add_argument(
+        "--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings for ft's timed runs"
+    )
+    parser.add_argument(
+        "--tools", nargs="+", default=["memcheck"], help="compute-sanitizer's (default: memcheck)"
+    )
+    args = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    use_pytorchs_libraries()
+
+    rows = [["Part", "Check", "Verdict", "Found", "Seconds"]]
+    with tempfile.TemporaryDirectory() as work:
+        checks = Checks(args, Path(work))
+        for part in args.parts:
+            if part == "speed":
+                done = [attempt(part, check) for check in checks.speed()]
+            else:
+                # The first runs alone, since it may compile and check the kernels for the rest.
+                pending = list(getattr(checks, part)())
+                done = [attempt(part, check) for check in pending[:1]]
+                with ThreadPoolExecutor(min(6, os.cpu_count() or 1)) as pool:
+                    done += pool.map(partial(attempt, part), pending[1:])
+            print(f"{part}: {sum(row[2] == 'ok' for row in done)} of {len(done)} pass", file=sys.stderr)
+            rows += done
+    print(markdown(rows))
+    sys.exit(any(row[2] == "FAILED" for row in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Times ft, eager transformers and tuned PyTorch on a GPU, for gpu_check.py. See docs/benchmarks.md."""
+
+import functools
+import gc
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import yaml
+
+import peers
+from figures import WARM_UP_STEPS, after_warm_up, training_rows
+from workloads import Workload
+
+TOKENIZER = Path(__file__).resolve().parents[2] / "tests/fixtures/models/gemma"
+
+
+def time_ft(ft: list[str], config: dict[str, Any]) -> tuple[list[dict[str, Any]], float]:
+    """Gives its rows and its peak bytes. It is ended after the last timed step, before it saves."""
+    run, steps = Path(config["output_dir"]), config["max_steps"]
+    path, log = run.with_suffix(".yaml"), run.with_suffix(".log")
+    path.write_text(yaml.safe_dump(config | {"max_steps": 10 * steps}))
+    with (
+        log.open("w") as file,
+        subprocess.Popen([*ft, "--config", path], stderr=file, stdout=file) as process,
+    ):
+        while len(training_rows(run)) < steps and process.poll() is None:
+            time.sleep(0.2)
+        process.kill()
+    rows = training_rows(run)[:steps]
+    if len(rows) < steps or "fell back" in log.read_text():
+        raise RuntimeError(f"ft failed, or an op fell back:\n{log.read_text()}")
+    return rows, rows[-1]["peak_memory"]
+
+
+def time_peer(
+    name: str, config: dict[str, Any], pictures: bool, device: str
+) -> tuple[list[dict[str, Any]], float]:
+    on_gpu = device == "cuda"
+    loss = peers.eager_loss if name == "eager" else functools.partial(peers.tuned_loss, compiles=on_gpu)
+    # All are made ahead, as enough workers would.
+    batches = (peers.pictured_rows if pictures else peers.token_rows)(config)
+    count = config["max_steps"] * config.get("gradient_accumulation_steps", 1)
+    ready = [next(batches) for _ in range(count)]
+    if on_gpu:
+        ready = [({key: x.pin_memory() for key, x in inputs.items()}, targets) for inputs, targets in ready]
+        torch.cuda.reset_peak_memory_stats()
+    peers.train_loop(config, iter(ready), loss, device)
+    return training_rows(Path(config["output_dir"])), torch.cuda.max_memory_reserved() if on_gpu else 0
+
+
+def release_gpu() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def compare(
+    workload: Workload, ft: list[str], trainers: list[str], steps: int, device: str
+) -> Iterator[tuple[str, str]]:
+    """Gives each trainer's figures, ft's last and with its ratios."""
+    transformers.logging.disable_progress_bar()
+    speeds: dict[str, float] = {}
+    with tempfile.TemporaryDirectory() as name:
+        scratch, model = Path(name), f"{name}/model"
+        peers.write_model(workload.model, model, str(TOKENIZER), device)
+        config = workload.prepare(model, scratch, scratch) | {"max_steps": WARM_UP_STEPS + steps}
+        for trainer in sorted(trainers, key=lambda trainer: trainer == "ft"):
+            release_gpu()
+            own = config | {"output_dir": str(scratch / trainer)}
+            rows, peak = (
+                time_ft(ft, own) if trainer == "ft" else time_peer(trainer, own, workload.pictures, device)
+            )
+            speed, loss, norm = after_warm_up(rows)
+            ratios = "".join(
+                f", {speed / other:.2f}× {peer}" for peer, other in speeds.items() if trainer == "ft"
+            )
+            speeds[trainer] = speed
+            step = (rows[-1]["num_tokens"] - rows[-2]["num_tokens"]) / speed
+            yield (
+                trainer,
+                f"{speed:,.0f} tokens/s{ratios}; {1e3 * step:.1f} ms a step, "
+                f"loss {loss:.3f}, gradient norm {norm:.3f}, {peak / 2**30:.1f} GiB",
+            )

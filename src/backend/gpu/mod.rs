@@ -1,0 +1,380 @@
+//! The tuned backend for NVIDIA GPUs.
+//!
+//! A program is [prepared](prepare) for the kernels, [laid out](layout) in memory and
+//! [lowered](executable) to steps. Its first run issues them one by one, and later runs replay them
+//! as a CUDA graph. No run waits for the device.
+
+mod assembly;
+mod executable;
+mod fuse;
+mod inspect;
+mod layout;
+mod lower;
+mod merge;
+mod prepare;
+mod store;
+#[cfg(test)]
+mod tests;
+mod trust;
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Context, Result};
+use candle_core::{DType, Device, Tensor};
+
+use super::{Accelerator, Backend, Buckets, Feeds, Probe, Program, check_input, native::Buffer};
+use crate::{
+    graph::{Graph, Shape, Value},
+    kernels::cuda::{Driver, Step},
+};
+use executable::{Executable, Lowered, Target};
+use layout::{Addresses, dense_view};
+use store::{Store, allocate, perform};
+pub use trust::Verdict;
+
+/// Left free for CUDA graphs, NCCL's buffers and the kernels that libraries load late.
+const RESERVE: usize = 2 << 30;
+
+pub struct Gpu<D: Driver> {
+    /// Dropped before the driver: a CUDA graph must not outlive the communicators that it uses.
+    programs: Vec<Loaded<D>>,
+    store: Store,
+    /// Working memory. All programs share it, since one runs at a time.
+    arena: Option<Tensor>,
+    /// The address and size of the host memory that programs offload to.
+    pinned: (u64, usize),
+    distrusted: BTreeSet<String>,
+    /// The ops that have been reported to run as plain Candle ops.
+    reported: BTreeSet<String>,
+    rank: usize,
+    driver: D,
+}
+
+struct Loaded<D: Driver> {
+    executable: Executable,
+    bound: Option<Bound<D>>,
+}
+
+/// A program at the addresses of one of the store's generations.
+struct Bound<D: Driver> {
+    generation: usize,
+    addresses: Addresses,
+    lowered: Lowered,
+    /// The graph's state that it writes, and whether it writes the mirror too.
+    written: Vec<(usize, bool)>,
+    has_run: bool,
+    recording: Option<D::Recording>,
+}
+
+impl<D: Driver> Gpu<D> {
+    pub fn new(driver: D, rank: usize) -> Self {
+        Self {
+            programs: Vec::new(),
+            store: Store::default(),
+            arena: None,
+            pinned: (0, 0),
+            distrusted: BTreeSet::new(),
+            reported: BTreeSet::new(),
+            rank,
+            driver,
+        }
+    }
+
+    fn target(&self, addresses: Addresses) -> Target<'_> {
+        Target {
+            chip: self.driver.chip(),
+            rank: self.rank,
+            distrusted: &self.distrusted,
+            addresses,
+            mirrors: HashMap::new(),
+        }
+    }
+
+    /// The steps at made-up addresses, which tell what a program needs.
+    fn rehearse(&self, executable: &Executable) -> Lowered {
+        let state = (1..=executable.graph().state.len() as u64)
+            .map(|index| index << 40)
+            .collect();
+        executable.lower(&self.target(Addresses {
+            device: 0,
+            host: 1 << 62,
+            state,
+        }))
+    }
+
+    /// The names of a program's ops that run as plain Candle ops.
+    fn untuned(executable: &Executable, lowered: &Lowered) -> BTreeSet<String> {
+        let nodes = lowered
+            .stages
+            .iter()
+            .filter(|stage| stage.falls_back)
+            .filter_map(|stage| stage.node);
+        nodes
+            .map(|node| executable.graph().nodes[node].op.name())
+            .collect()
+    }
+
+    /// Makes sure of this much working memory on the device, and on the host.
+    fn reserve(&mut self, device_bytes: usize, host_bytes: usize) -> Result<()> {
+        let words = device_bytes.div_ceil(4);
+        if self
+            .arena
+            .as_ref()
+            .is_none_or(|arena| arena.elem_count() < words)
+        {
+            self.store.generation += 1;
+            self.arena = None;
+            self.driver.finish()?;
+            self.arena = Some(allocate(&self.driver, &Shape::new(DType::F32, [words]))?);
+        }
+        if self.pinned.1 < host_bytes {
+            self.store.generation += 1;
+            self.pinned = (0, 0);
+            self.pinned = (self.driver.pin_host_memory(host_bytes)?, host_bytes);
+        }
+        Ok(())
+    }
+
+    /// Lowers a program for where its state now is.
+    fn bind(&mut self, program: Program) -> Result<Bound<D>> {
+        let executable = &self.programs[program.0].executable;
+        for assembly in &executable.prepared.assemblies {
+            self.store.assemble(&mut self.driver, assembly)?;
+        }
+        let (layout, scratch) = (&executable.layout, self.rehearse(executable).scratch_bytes);
+        self.reserve(layout.device_bytes + scratch, layout.host_bytes)?;
+
+        let executable = &self.programs[program.0].executable;
+        let (graph, mut state) = (executable.graph(), Vec::new());
+        for input in &graph.state {
+            let held = self.store.get(&input.name);
+            check_input(graph, input, held.map(|held| &held.tensor))?;
+            state.extend(held.map(|held| held.view.address));
+        }
+        let device = self
+            .driver
+            .address(self.arena.as_ref().context("there is no working memory")?)?;
+        let mut target = self.target(Addresses {
+            device,
+            host: self.pinned.0,
+            state,
+        });
+        let mirrors = graph
+            .state
+            .iter()
+            .filter_map(|input| Some((input.value, self.store.mirror(&input.name)?)));
+        target.mirrors = mirrors.collect();
+        let lowered = executable.lower(&target);
+
+        let places: HashMap<Value, usize> = graph
+            .state
+            .iter()
+            .zip(0..)
+            .map(|(input, place)| (input.value, place))
+            .collect();
+        let written = graph
+            .updates
+            .iter()
+            .map(|(state, _)| (places[state], lowered.mirrored.contains(state)));
+        Ok(Bound {
+            generation: self.store.generation,
+            addresses: target.addresses,
+            written: written.collect(),
+            lowered,
+            has_run: false,
+            recording: None,
+        })
+    }
+
+    /// Sends all the feeds in one piece.
+    fn feed(driver: &mut D, executable: &Executable, to: u64, feeds: &Feeds) -> Result<()> {
+        let (graph, mut bytes) = (
+            executable.graph(),
+            Vec::with_capacity(executable.layout.feed_bytes),
+        );
+        for (index, input) in graph.feeds.iter().enumerate() {
+            bytes.resize(executable.layout.feed_offset(index), 0);
+            bytes.extend(Buffer::new(check_input(graph, input, feeds.get(&*input.name))?)?.bytes());
+        }
+        if bytes.is_empty() {
+            Ok(())
+        } else {
+            driver.upload(&bytes, to)
+        }
+    }
+}
+
+impl<D: Driver> Bound<D> {
+    /// The first run also loads kernels and plans products, which a recording cannot hold.
+    fn launch(&mut self, driver: &mut D) -> Result<()> {
+        let stages = &self.lowered.stages;
+        if !std::mem::replace(&mut self.has_run, true) {
+            return stages
+                .iter()
+                .try_for_each(|stage| driver.issue(&stage.steps));
+        }
+        let recording = match &mut self.recording {
+            Some(recording) => recording,
+            none => {
+                let steps: Vec<Step> = stages
+                    .iter()
+                    .flat_map(|stage| stage.steps.iter().cloned())
+                    .collect();
+                none.insert(driver.record(&steps)?)
+            }
+        };
+        driver.replay(recording)
+    }
+}
+
+impl<D: Driver> Backend for Gpu<D> {
+    fn describe(&self) -> String {
+        self.driver.chip().name.clone()
+    }
+
+    fn fastest_dtype(&self) -> DType {
+        DType::BF16
+    }
+
+    fn accelerator(&self) -> Option<Accelerator> {
+        Some(Accelerator {
+            name: self.describe(),
+            free_bytes: self
+                .driver
+                .free_bytes()
+                .unwrap_or(0)
+                .saturating_sub(RESERVE),
+            buckets: Buckets::COARSE,
+        })
+    }
+
+    /// Neither the state nor the working memory ever shrinks.
+    fn peak_memory(&self) -> Option<u64> {
+        let arena = self
+            .arena
+            .as_ref()
+            .map_or(0, |arena| Shape::of(arena).bytes());
+        Some((self.store.bytes() + arena) as u64)
+    }
+
+    fn put(&mut self, name: &str, tensor: Tensor) -> Result<()> {
+        let view = self
+            .store
+            .zero(&mut self.driver, name, &Shape::of(&tensor))?;
+        self.driver
+            .load(Buffer::new(&tensor)?.bytes(), view.address)
+    }
+
+    fn put_zeros(&mut self, name: &str, shape: &Shape) -> Result<()> {
+        self.store.zero(&mut self.driver, name, shape).map(drop)
+    }
+
+    fn get(&self, name: &str) -> Result<Tensor> {
+        let held = self
+            .store
+            .get(name)
+            .with_context(|| format!("there is no {name}"))?;
+        self.driver.finish()?;
+        // Candle would copy the whole of the stack that it may live in.
+        Ok(held.tensor.force_contiguous()?.to_device(&Device::Cpu)?)
+    }
+
+    fn workspace_bytes(&self, graph: &Graph) -> Result<usize> {
+        let executable = Executable::new(graph.clone())?;
+        let copies = executable
+            .prepared
+            .assemblies
+            .iter()
+            .filter(|assembly| !assembly.is_stack);
+        let copies: usize = copies.map(|assembly| assembly.shape.bytes()).sum();
+        Ok(executable.layout.device_bytes + self.rehearse(&executable).scratch_bytes + copies)
+    }
+
+    fn compile(&mut self, graph: Graph) -> Result<Program> {
+        let executable = Executable::new(graph)?;
+        let lowered = self.rehearse(&executable);
+        for op in Self::untuned(&executable, &lowered) {
+            if self.reported.insert(op.clone()) {
+                log::warn!("{op} fell back to plain Candle ops on the GPU, which is slow");
+            }
+        }
+        // Stacks are made while there is room for a second copy of their pieces.
+        let has_pieces = |store: &Store, assembly: &assembly::Assembly| {
+            assembly
+                .pieces
+                .iter()
+                .all(|piece| store.get(&piece.source).is_some())
+        };
+        for assembly in &executable.prepared.assemblies {
+            if has_pieces(&self.store, assembly) {
+                self.store.assemble(&mut self.driver, assembly)?;
+            }
+        }
+        self.reserve(
+            executable.layout.device_bytes + lowered.scratch_bytes,
+            executable.layout.host_bytes,
+        )?;
+        self.programs.push(Loaded {
+            executable,
+            bound: None,
+        });
+        Ok(Program(self.programs.len() - 1))
+    }
+
+    fn run(&mut self, program: Program, feeds: &Feeds, probe: Probe) -> Result<Vec<Tensor>> {
+        let current = self.programs[program.0]
+            .bound
+            .take()
+            .filter(|bound| bound.generation == self.store.generation);
+        let bound = current.map_or_else(|| self.bind(program), Ok)?;
+        let (
+            Loaded {
+                executable,
+                bound: kept,
+            },
+            driver,
+        ) = (&mut self.programs[program.0], &mut self.driver);
+        let (bound, graph) = (kept.insert(bound), executable.graph());
+
+        self.store.refresh(driver)?;
+        Self::feed(driver, executable, bound.addresses.device, feeds)?;
+        for &(state, with_mirror) in &bound.written {
+            self.store.changed(&graph.state[state].name, with_mirror);
+        }
+        if matches!(probe, Probe::None)
+            && !bound.lowered.stages.iter().any(|stage| stage.falls_back)
+        {
+            bound.launch(driver)?;
+        } else {
+            inspect::run(
+                driver,
+                executable,
+                &bound.addresses,
+                &bound.lowered.stages,
+                probe,
+            )?;
+        }
+        let read = |&output: &Value| fetch(driver, executable, &bound.addresses, output);
+        graph.outputs.iter().map(read).collect()
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.driver.finish()
+    }
+}
+
+/// A copy of a value, as a tensor on the device.
+fn fetch(
+    driver: &mut impl Driver,
+    executable: &Executable,
+    addresses: &Addresses,
+    value: Value,
+) -> Result<Tensor> {
+    let shape = executable.graph().shape(value);
+    let tensor = allocate(driver, shape)?;
+    let to = dense_view(driver.address(&tensor)?, shape);
+    perform(driver, |steps| {
+        steps.copy(executable.layout.view(value, addresses), to)
+    })?;
+    Ok(tensor)
+}

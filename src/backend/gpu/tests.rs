@@ -1,0 +1,237 @@
+//! The backend and its kernels' source on an emulated GPU.
+
+use std::collections::HashSet;
+
+use super::*;
+use crate::{
+    backend::{NonFinite, Reference, harness},
+    graph::{Builder, Dot, Unary},
+    kernels::cuda::{Module, emulator::Emulator},
+    ops::AdamW,
+    passes::fuse,
+};
+
+fn gpu(capability: u32) -> Gpu<Emulator> {
+    Gpu::new(Emulator::new(capability), 0)
+}
+
+/// `FT_TEST_TRIALS` raises the number of seeds.
+fn check(capability: u32, dtype: DType, is_wanted: fn(&str) -> bool) {
+    let trials =
+        std::env::var("FT_TEST_TRIALS").map_or(4, |count| count.parse::<u64>().unwrap() / 10);
+    let mut gpu = gpu(capability);
+    for case in harness::accelerator_cases().filter(|case| is_wanted(case.name)) {
+        for seed in 0..trials {
+            case.check(&mut gpu, dtype, seed)
+                .unwrap_or_else(|error| panic!("{error:#}"));
+        }
+    }
+    assert_eq!(gpu.reported, BTreeSet::new(), "these ops had no kernel");
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn f32_kernels_match_the_reference() {
+    check(90, DType::F32, |_| true);
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn bf16_kernels_match_the_reference() {
+    check(90, DType::BF16, |_| true);
+}
+
+/// With mma in the place of wgmma, and one tile in flight where two do not fit.
+#[test]
+#[ignore = "needs g++"]
+fn attention_matches_the_reference_on_other_generations() {
+    [80, 100]
+        .into_iter()
+        .for_each(|capability| check(capability, DType::BF16, |name| name.ends_with("tiles")));
+}
+
+#[test]
+fn the_first_check_launches_every_kernel_in_every_form() {
+    let (gpu, mut launched) = (gpu(90), HashSet::new());
+    for (case, dtype) in
+        harness::accelerator_cases().flat_map(|case| [(case, DType::F32), (case, DType::BF16)])
+    {
+        for seed in 0..trust::TRIALS {
+            let executable = Executable::new(case.trial(dtype, seed).unwrap().0).unwrap();
+            for step in gpu
+                .rehearse(&executable)
+                .stages
+                .into_iter()
+                .flat_map(|stage| stage.steps)
+            {
+                if let Step::Launch(launch) = step {
+                    launched.insert((launch.module, launch.kernel));
+                }
+            }
+        }
+    }
+    let definition = regex::Regex::new(r"(?m)^KERNEL\((\w+)").unwrap();
+    for module in Module::all(gpu.driver.chip()) {
+        let (_, source) = Module::files()
+            .find(|(name, _)| module.text().contains(&format!("\"{name}\"")))
+            .unwrap();
+        for kernel in definition.captures_iter(source) {
+            // Plain heads go backwards in tiles on this chip.
+            let is_unused =
+                module == Module::AttentionRows { plain: true } && kernel[1].starts_with("pull");
+            assert!(
+                is_unused || launched.contains(&(module, &kernel[1])),
+                "{} of {module:?}",
+                &kernel[1]
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_kernel_that_disagrees_is_replaced_by_the_reference() {
+    let mut gpu = gpu(90);
+    gpu.driver.sabotaged = Some("dropout");
+    let dropout = harness::cases()
+        .iter()
+        .find(|case| case.name == "dropout")
+        .unwrap();
+    assert!(dropout.check(&mut gpu, DType::F32, 0).is_err());
+    let simple = || {
+        harness::cases()
+            .iter()
+            .copied()
+            .filter(|case| !case.name.contains("attention"))
+    };
+    let verdict = gpu.examine(simple()).unwrap();
+    assert_eq!(
+        verdict,
+        Verdict {
+            distrusted: ["Dropout".into()].into(),
+            is_hopeless: false
+        }
+    );
+    dropout.check(&mut gpu, DType::F32, 9).unwrap();
+    assert_eq!(gpu.reported, verdict.distrusted);
+
+    // Weights are rounded by this one, whatever the op.
+    gpu.driver.sabotaged = Some("copy");
+    assert!(gpu.examine(simple()).unwrap().is_hopeless);
+}
+
+/// Two f32 weights that are used stacked and in bf16, and a program that updates the first.
+fn stacked_weights_and_their_update() -> [Graph; 2] {
+    let matrix = |g: &mut Builder, name: &str| g.state(name, Shape::new(DType::F32, [8, 8]));
+    let mut g = Builder::default();
+    let x = g.feed("x", Shape::new(DType::BF16, [3, 8]));
+    for name in ["first", "second"] {
+        let (weight, dtype) = (matrix(&mut g, name), DType::BF16);
+        let y = g.dot(
+            Dot {
+                transposed: [false, true],
+                precision: dtype,
+                dtype,
+            },
+            x,
+            weight,
+        );
+        g.graph.outputs.push(y);
+    }
+    let mut update = Builder::default();
+    let mut inputs =
+        Vec::from(["first", "gradient", "mean", "variance"].map(|name| matrix(&mut update, name)));
+    inputs.extend([
+        update.fill(Shape::scalar(), 1.0),
+        update.fill(Shape::new(DType::F32, [3]), 0.5),
+    ]);
+    let updated = update.apply_all(
+        AdamW {
+            beta1: 0.9,
+            beta2: 0.9,
+            epsilon: 1e-8,
+            weight_decay: 0.1,
+        },
+        &inputs,
+    );
+    inputs
+        .into_iter()
+        .zip(updated)
+        .for_each(|(old, new)| update.update(old, new));
+    [fuse(g.graph).unwrap(), update.graph]
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn products_see_every_change_to_a_weight() {
+    let ramp = |from: f32| {
+        Tensor::arange(from, from + 64.0, &Device::Cpu)
+            .unwrap()
+            .cos()
+            .unwrap()
+            .reshape((8, 8))
+            .unwrap()
+    };
+    let feeds = Feeds::from([(
+        "x",
+        ramp(0.0)
+            .narrow(0, 0, 3)
+            .unwrap()
+            .to_dtype(DType::BF16)
+            .unwrap(),
+    )]);
+    let history = |backend: &mut dyn Backend| {
+        for (name, from) in [
+            ("first", 1.0),
+            ("second", 2.0),
+            ("gradient", 3.0),
+            ("mean", 4.0),
+        ] {
+            backend.put(name, ramp(from)).unwrap();
+        }
+        backend.put("variance", ramp(5.0).abs().unwrap()).unwrap();
+        let [project, update] =
+            stacked_weights_and_their_update().map(|graph| backend.compile(graph).unwrap());
+        let mut seen = Vec::new();
+        for round in 0..6 {
+            seen.extend(backend.run(project, &feeds, Probe::None).unwrap());
+            match round {
+                3 => backend.put("second", ramp(9.0)).unwrap(),
+                4 => [
+                    Tensor::zeros(1, DType::F32, &Device::Cpu).unwrap(),
+                    ramp(7.0),
+                ]
+                .into_iter()
+                .for_each(|tensor| backend.put("first", tensor).unwrap()),
+                _ => drop(backend.run(update, &Feeds::new(), Probe::None).unwrap()),
+            }
+        }
+        Tensor::cat(&seen, 0).unwrap().to_dtype(DType::F32).unwrap()
+    };
+    let difference = (history(&mut gpu(90)) - history(&mut Reference::new(Device::Cpu))).unwrap();
+    assert!(
+        difference
+            .abs()
+            .unwrap()
+            .max_all()
+            .unwrap()
+            .to_scalar::<f32>()
+            .unwrap()
+            < 0.04
+    );
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn the_first_op_to_give_a_nan_is_named() {
+    let mut g = Builder::default();
+    let x = g.fill(Shape::scalar(), -1.0);
+    let root = g.module("culprit", |g| g.unary(Unary::Sqrt, x));
+    g.graph.outputs = vec![g.module("victim", |g| g.scale(root, 2.0))];
+    let mut gpu = gpu(90);
+    let program = gpu.compile(g.graph).unwrap();
+    let error = gpu
+        .run(program, &Feeds::new(), Probe::NonFinite)
+        .unwrap_err();
+    assert!(error.downcast::<NonFinite>().unwrap().0.contains("culprit"));
+}

@@ -1,0 +1,22 @@
+//! What stands for `cuda.rs` in a build without that feature.
+
+use anyhow::{Result, bail};
+
+use super::Backend;
+use crate::comm::World;
+
+pub fn count() -> Result<usize> {
+    bail!(
+        "this build of ft has no CUDA. Install the CUDA toolkit and NCCL, then ft with `cargo install --features cuda`"
+    )
+}
+
+pub fn tuned(_: &World) -> Result<Box<dyn Backend>> {
+    count().map(|_| unreachable!("there is no GPU"))
+}
+
+pub use tuned as reference;
+
+pub fn unchecked() -> Result<(Box<dyn Backend>, String)> {
+    count().map(|_| unreachable!("there is no GPU"))
+}

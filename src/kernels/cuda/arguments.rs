@@ -1,0 +1,108 @@
+//! Packs a kernel's one argument as C++ lays out a struct.
+
+use candle_core::DType;
+
+use super::View;
+
+/// The fields so far.
+#[derive(Clone, Debug, Default)]
+pub struct Arguments(Vec<u8>);
+
+/// A struct of these fields, in order. A `usize` is an `int`, and a `u64` a pointer or a `long long`.
+macro_rules! arguments {
+    ($($field:expr),* $(,)?) => {
+        $crate::kernels::cuda::arguments::Arguments::default()$(.with($field))*
+    };
+}
+pub(super) use arguments;
+
+impl Arguments {
+    pub fn with(mut self, field: impl Field) -> Self {
+        field.append(&mut self);
+        self
+    }
+
+    /// Every struct has a pointer in it, and so is a whole number of them long.
+    pub fn bytes(mut self) -> Vec<u8> {
+        self.push(8, &[]);
+        self.0
+    }
+
+    fn push(&mut self, alignment: usize, bytes: &[u8]) {
+        self.0.resize(self.0.len().next_multiple_of(alignment), 0);
+        self.0.extend(bytes);
+    }
+
+    /// The source's `Jobs` for each launch that these need, with its count of blocks. Each job comes
+    /// with its own count of blocks, and without its last field, the first of them.
+    pub fn jobs(jobs: &[(Self, usize)]) -> impl Iterator<Item = (Self, usize)> {
+        const AT_ONCE: usize = 48;
+        jobs.chunks(AT_ONCE).map(|jobs| {
+            let (mut table, mut blocks) = (arguments![jobs.len()], 0);
+            // Spare places repeat a job, for the size alone.
+            for index in 0..AT_ONCE {
+                let job = jobs.get(index);
+                table = table.with(job.unwrap_or(&jobs[0]).0.clone().with(blocks));
+                blocks += job.map_or(0, |job| job.1);
+            }
+            (table, blocks)
+        })
+    }
+}
+
+pub trait Field {
+    fn append(self, to: &mut Arguments);
+}
+
+macro_rules! numbers {
+    ($($number:ty),*) => {$(
+        impl Field for $number {
+            fn append(self, to: &mut Arguments) {
+                to.push(size_of::<Self>(), &self.to_ne_bytes());
+            }
+        }
+    )*};
+}
+numbers!(u32, u64, f32, f64);
+
+impl Field for usize {
+    fn append(self, to: &mut Arguments) {
+        let number = i32::try_from(self).expect("a count of rows or columns is below 2^31");
+        number.cast_unsigned().append(to);
+    }
+}
+
+impl Field for Arguments {
+    fn append(self, to: &mut Arguments) {
+        to.push(8, &self.bytes());
+    }
+}
+
+impl Field for View {
+    fn append(self, to: &mut Arguments) {
+        let kind: u32 = match self.dtype {
+            DType::F32 => 0,
+            DType::BF16 => 1,
+            DType::U32 => 2,
+            _ => 3,
+        };
+        arguments![self.address, self.stride, kind].append(to);
+    }
+}
+
+impl Field for Option<View> {
+    fn append(self, to: &mut Arguments) {
+        self.unwrap_or(View::dense(0, DType::F32, 0, 0)).append(to);
+    }
+}
+
+/// A pointer to a dense tensor, or null.
+pub fn pointer(view: impl Into<Option<View>>) -> u64 {
+    view.into().map_or(0, |view| {
+        assert!(
+            view.is_dense(),
+            "a kernel was given a view that it cannot read"
+        );
+        view.address
+    })
+}

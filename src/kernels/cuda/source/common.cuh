@@ -1,0 +1,170 @@
+// Matrices of either type, eight elements at a time, and sums over threads.
+#pragma once
+#include "machine.cuh"
+
+// With PLAIN, the launch promises that activations are bf16 in whole, aligned runs of eight.
+// Loads then have no branch between them, so that they are all in flight together.
+#ifndef PLAIN
+#define PLAIN 0
+#endif
+
+#define UNROLL _Pragma("unroll")
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); ++i)
+
+constexpr float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f;
+// Far below any logit, and still finite after scaling.
+constexpr float LOWEST = -1e18f;
+
+FN float minus_infinity() { return __uint_as_float(0xff800000u); }
+FN float quick_exp(float x) { return quick_exp2(x * LOG2_E); }
+FN float sigmoid(float x) { return quick_inverse(1.f + quick_exp(-x)); }
+
+// Near zero the exponential's form would cancel.
+FN float quick_tanh(float x) {
+    float square = x * x;
+    float series = x + x * square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315)));
+    return square < 0.04f ? series : 2.f * sigmoid(2.f * x) - 1.f;
+}
+
+struct alignas(16) Words {
+    unsigned word[4];
+};
+
+struct Eight {
+    float v[8];
+    FN float& operator[](int i) { return v[i]; }
+    FN float operator[](int i) const { return v[i]; }
+};
+
+FN Eight unpack(Words pairs) {
+    Eight x;
+    EACH(i, 8) x[i] = __uint_as_float(i % 2 ? pairs.word[i / 2] & 0xffff0000u : pairs.word[i / 2] << 16);
+    return x;
+}
+
+FN Words pack(const Eight& x) {
+    Words pairs;
+    EACH(i, 4) pairs.word[i] = pack_bf16(x[2 * i], x[2 * i + 1]);
+    return pairs;
+}
+
+FN bool is_aligned(const void* pointer) { return (unsigned long long)pointer % 16 == 0; }
+
+// Up to eight f32s. Those past `count` are zero.
+FN Eight load_f32(const float* from, int count) {
+    Eight x = {};
+    if (count >= 8 && is_aligned(from)) {
+        Words halves[2] = {((const Words*)from)[0], ((const Words*)from)[1]};
+        EACH(i, 8) x[i] = __uint_as_float(halves[i / 4].word[i % 4]);
+    } else if (count > 0) {
+        EACH(i, 8) if (i < count) x[i] = from[i];
+    }
+    return x;
+}
+
+FN void store_f32(float* to, int count, const Eight& x) {
+    if (count >= 8 && is_aligned(to)) {
+        Words halves[2];
+        EACH(i, 8) halves[i / 4].word[i % 4] = __float_as_uint(x[i]);
+        EACH(i, 2) ((Words*)to)[i] = halves[i];
+    } else {
+        EACH(i, 8) if (i < count) to[i] = x[i];
+    }
+}
+
+enum Type { F32, BF16, U32, U8 };
+
+// A row-major matrix, or with no data an operand that is left out. A stride of zero repeats one row.
+struct View {
+    char* data;
+    int stride;
+    Type type;
+
+    FN explicit operator bool() const { return data != nullptr; }
+
+    template <class T> FN T* at(long long row, int column) const { return (T*)data + row * stride + column; }
+
+    // Up to eight elements. Those past `count` are zero.
+    FN Eight load(long long row, int column, int count) const {
+        if (!PLAIN && type == F32) return load_f32(at<float>(row, column), count);
+        const unsigned short* from = at<unsigned short>(row, column);
+        Words pairs = {};
+        if (PLAIN ? count > 0 : count >= 8 && is_aligned(from)) {
+            pairs = *(const Words*)from;
+        } else if (!PLAIN) {
+            EACH(i, 8) if (i < count) pairs.word[i / 2] |= (unsigned)from[i] << (i % 2 * 16);
+        }
+        return unpack(pairs);
+    }
+
+    FN void store(long long row, int column, int count, const Eight& x) const {
+        if (!PLAIN && type == F32) return store_f32(at<float>(row, column), count, x);
+        unsigned short* to = at<unsigned short>(row, column);
+        Words pairs = pack(x);
+        if (PLAIN ? count > 0 : count >= 8 && is_aligned(to)) {
+            *(Words*)to = pairs;
+        } else if (!PLAIN) {
+            EACH(i, 8) if (i < count) to[i] = pairs.word[i / 2] >> (i % 2 * 16);
+        }
+    }
+};
+
+// The elements of a matrix that fall to one thread, when each takes eight.
+struct Run {
+    int row, column, count;
+
+    FN Run(unsigned block, int rows, int columns) {
+        unsigned index = block * blockDim.x + threadIdx.x, per_row = (columns + 7) / 8;
+        row = index / per_row;
+        column = index % per_row * 8;
+        count = row < rows ? columns - column : 0;
+    }
+
+    FN Eight load(const View& from) const { return from.load(row, column, count); }
+    FN void store(const View& to, const Eight& x) const { to.store(row, column, count, x); }
+};
+
+struct Sum {
+    template <class T> FN T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+    template <class T> FN T operator()(T a, T b) const { return a > b ? a : b; }
+};
+struct Min {
+    template <class T> FN T operator()(T a, T b) const { return a < b ? a : b; }
+};
+
+// Over each run of this many lanes, a power of two. The whole warp must call it.
+template <class T, class Op> FN T over_lanes(T x, int lanes, Op op) {
+    EACH(step, 5) if ((16 >> step) < lanes) x = op(x, shuffle_xor(x, 16 >> step));
+    return x;
+}
+
+// Over the threads with one threadIdx.y: a power of two of them, or whole warps. The whole block must call it.
+template <class T, class Op> FN T over_row(T x, Op op) {
+    x = over_lanes(x, blockDim.x, op);
+    if (blockDim.x <= 32) return x;
+    __shared__ T of_warps[32];
+    int warps = blockDim.x / 32;
+    T* own = of_warps + threadIdx.y * warps;
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) own[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = own[0];
+    for (int warp = 1; warp < warps; ++warp) x = op(x, own[warp]);
+    return x;
+}
+
+// Several tensors in one launch. Each job has the blocks from its `first_block` on.
+template <class Job> struct Jobs {
+    int count;
+    Job job[48];
+
+    FN const Job& own() const {
+        int found = 0;
+        for (int step = 32; step > 0; step /= 2) {
+            if (found + step < count && job[found + step].first_block <= blockIdx.x) found += step;
+        }
+        return job[found];
+    }
+};

@@ -1,0 +1,113 @@
+// Copies, conversions and sums of matrices, dropout, and the primitives on small tensors.
+#include "common.cuh"
+
+struct Copy {
+    View from, addend, to;
+    int rows, columns;
+    unsigned first_block;
+};
+
+// to = from + addend, for several matrices of any types. With no `from` it writes zeros.
+KERNEL(copy, Jobs<Copy>, 256, 1) {
+    const Copy& job = a.own();
+    Run run(blockIdx.x - job.first_block, job.rows, job.columns);
+    Eight x = job.from ? run.load(job.from) : Eight{};
+    if (job.addend) {
+        Eight addend = run.load(job.addend);
+        EACH(i, 8) x[i] += addend[i];
+    }
+    run.store(job.to, x);
+}
+
+// As graph::random::fold.
+FN unsigned fold(unsigned key, unsigned coordinate) {
+    unsigned x = key + (coordinate + 1) * 0x9e3779b9u;
+    x = (x ^ x >> 16) * 0x85ebca6bu;
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+}
+
+struct Dropout {
+    View x, y;
+    const unsigned *keys, *first;
+    int rows, columns;
+    unsigned salt;
+    float rate;
+};
+
+KERNEL(dropout, Dropout, 256, 1) {
+    Run run(blockIdx.x, a.rows, a.columns);
+    if (run.count <= 0) return;
+    Eight x = run.load(a.x);
+    unsigned key = fold(a.keys[run.row], a.salt), column = run.column + (a.first ? *a.first : 0);
+    float scale = 1.f / (1.f - a.rate);
+    EACH(i, 8) x[i] = (fold(key, column + i) >> 8) * 0x1p-24f < a.rate ? 0.f : x[i] * scale;
+    run.store(a.y, x);
+}
+
+// A double holds every value of every type.
+FN double read(const View& x, long long row, int column) {
+    switch (x.type) {
+        case F32: return *x.at<float>(row, column);
+        case BF16: return __uint_as_float((unsigned)*x.at<unsigned short>(row, column) << 16);
+        case U32: return *x.at<unsigned>(row, column);
+        default: return *x.at<unsigned char>(row, column);
+    }
+}
+
+FN void write(const View& y, long long row, int column, double value) {
+    switch (y.type) {
+        case F32: *y.at<float>(row, column) = value; break;
+        case BF16: *y.at<unsigned short>(row, column) = pack_bf16(value, 0.f); break;
+        case U32: *y.at<unsigned>(row, column) = (long long)value; break;
+        default: *y.at<unsigned char>(row, column) = (long long)value;
+    }
+}
+
+enum Function { FILL, IOTA, SAME, FIRST, EXP, LOG, SQRT, TANH, ERF, SCALE, ADD, SUB, MUL, DIV, EQUAL, LESS, SELECT, ROW_SUM, ROW_MAX, COLUMN_SUM, COLUMN_MAX };
+
+struct Primitive {
+    View x[3], y;
+    // A constant, or the length of a reduction.
+    double number;
+    int rows, columns;
+    Function function;
+};
+
+FN double evaluate(const Primitive& a, int row, int column) {
+    auto x = [&](int operand) { return read(a.x[operand], row, column); };
+    switch (a.function) {
+        case FILL: return a.number;
+        case IOTA: return column;
+        case SAME: return x(0);
+        case FIRST: return read(a.x[0], row, 0);
+        case EXP: return expf(x(0));
+        case LOG: return logf(x(0));
+        case SQRT: return sqrtf(x(0));
+        case TANH: return tanhf(x(0));
+        case ERF: return erff(x(0));
+        case SCALE: return x(0) * a.number;
+        case ADD: return x(0) + x(1);
+        case SUB: return x(0) - x(1);
+        case MUL: return x(0) * x(1);
+        case DIV: return x(0) / x(1);
+        case EQUAL: return x(0) == x(1);
+        case LESS: return x(0) < x(1);
+        case SELECT: return x(0) != 0 ? x(1) : x(2);
+        default: break;
+    }
+    bool along_row = a.function <= ROW_MAX, sums = a.function == ROW_SUM || a.function == COLUMN_SUM;
+    double total = sums ? 0 : minus_infinity();
+    for (int i = 0; i < (int)a.number; ++i) {
+        double term = along_row ? read(a.x[0], row, i) : read(a.x[0], i, column);
+        total = sums ? total + term : Max()(total, term);
+    }
+    return total;
+}
+
+// A thread for each element. Models use these on a few numbers for each row, at most.
+KERNEL(primitive, Primitive, 256, 1) {
+    long long index = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+    int row = index / a.columns, column = index % a.columns;
+    if (row < a.rows) write(a.y, row, column, evaluate(a, row, column));
+}

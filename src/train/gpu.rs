@@ -1,0 +1,60 @@
+//! NVIDIA GPUs, as the settings ask for them.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::engine::Devices;
+use crate::{
+    backend::{Backend, cuda},
+    comm::World,
+    settings::{self, Settings},
+};
+
+/// NVIDIA's driver makes this file.
+const DRIVER_FILE: &str = "/dev/nvidiactl";
+
+/// Whether the run is on GPUs. `auto` and `reference` take them if this build can.
+pub fn is_chosen(settings: &Settings) -> bool {
+    match settings.backend {
+        settings::Backend::Cuda => true,
+        settings::Backend::Auto | settings::Backend::Reference => {
+            !settings.use_cpu && cuda::count().is_ok()
+        }
+        _ => false,
+    }
+}
+
+/// Why this machine's GPU cannot be used, if it has one that cannot.
+pub fn unusable() -> Option<anyhow::Error> {
+    cuda::count()
+        .err()
+        .filter(|_| Path::new(DRIVER_FILE).exists())
+}
+
+/// Says so if a run is about to use the CPU only because it cannot use the GPU.
+pub fn mention_unused(settings: &Settings) {
+    let was_wanted = settings.backend == settings::Backend::Auto && !settings.use_cpu;
+    if let Some(reason) = unusable().filter(|_| was_wanted) {
+        log::warn!("this machine has an NVIDIA GPU, but the run is on the CPU: {reason}");
+    }
+}
+
+pub fn devices(asked: Option<usize>) -> Result<Devices> {
+    let (found, count) = cuda::count().map(|found| (found, asked.unwrap_or(found)))?;
+    ensure!(
+        count <= found,
+        "--devices is {count}, but CUDA finds {found}. For processes on the CPU, set backend=cpu"
+    );
+    Ok(Devices {
+        count,
+        share_a_process: false,
+    })
+}
+
+pub fn backend(settings: &Settings, world: &World) -> Result<Box<dyn Backend>> {
+    match settings.backend {
+        settings::Backend::Reference => cuda::reference(world),
+        _ => cuda::tuned(world),
+    }
+}
