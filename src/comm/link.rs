@@ -74,6 +74,14 @@ impl Link {
         })
     }
 
+    /// A rank's end. The coordinator is held up while it writes to a frozen rank, so this end waits
+    /// a little longer, and hears who that was.
+    pub fn to_coordinator(stream: TcpStream, timeouts: Timeouts) -> io::Result<Self> {
+        let link = Self::new(stream, timeouts)?;
+        let patience = timeouts.silence + 2 * timeouts.between_heartbeats();
+        link.stream.set_read_timeout(Some(patience)).map(|()| link)
+    }
+
     /// A broken link is for its reader to find and report, so that there is one account of it.
     pub fn send(&self, frame: &Frame, bytes: &[u8]) {
         let _writing = lock(&self.writing);

@@ -93,7 +93,10 @@ impl World {
 
     /// Joins a job, and waits until all its ranks have. The coordinator and its name may come late.
     pub fn join(seat: &Seat, job: &Job) -> Result<Self> {
-        let link = Arc::new(Link::new(connect(&seat.coordinator, job)?, job.timeouts)?);
+        let link = Arc::new(Link::to_coordinator(
+            connect(&seat.coordinator, job)?,
+            job.timeouts,
+        )?);
         let arrival = Arrival {
             rank: seat.rank,
             size: job.size,

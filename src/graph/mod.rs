@@ -45,7 +45,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// Whether it may go on beside later nodes. See [`crate::passes::awaited_at`].
+    /// Whether it may go on beside later nodes. See `passes::awaited_at`.
     pub fn is_transfer(&self) -> bool {
         matches!(&self.op, Op::Primitive(primitive) if primitive.is_transfer())
     }

@@ -1,6 +1,6 @@
 //! The global batches are the same however many ranks share them.
 
-use super::{F32, assert_alike};
+use super::{F32, assert_alike, assert_two_ranks_alike};
 use crate::resuming::{assert_same, resumes, rewind, rows, sandbox, train};
 use crate::support::{Metrics, column};
 
@@ -11,16 +11,7 @@ fn r1_ranks_with_unequal_rows_finish_and_count_each_row_once() {
         sandbox.write("data/train.jsonl", rows(count));
         sandbox.write("data/test.jsonl", rows(count));
         let settings = format!("{F32} dataset_name=data eval_strategy=epoch num_train_epochs=2");
-        train(
-            &sandbox,
-            "alone",
-            &format!("{settings} per_device_train_batch_size=2"),
-        )
-        .succeeds();
-        for (output, mesh) in [("copies", ""), ("fsdp", "fsdp_parallelism=2")] {
-            train(&sandbox, output, &format!("{settings} --devices 2 {mesh}")).succeeds();
-            assert_alike(&sandbox, output, "alone");
-        }
+        assert_two_ranks_alike(&sandbox, &settings);
     }
 }
 

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::{F32, assert_alike};
+use super::{F32, assert_alike, assert_two_ranks_alike};
 use crate::export::draw_weights;
 use crate::resuming::{resumes, rewind, rows, sandbox, train};
 use crate::support::{Sandbox, fixture, read_json, read_text};
+use crate::vision::tensors;
 
 /// Rows in a step, and heads: both divide among 1, 2, 3, 4 and 8.
 const ROUND: usize = 24;
@@ -113,16 +114,7 @@ fn ranks_with_and_without_pictures_train_alike() {
         "{F32} model_name_or_path=gemma3 dataset_name=data/picture_chats use_peft=false \
          num_train_epochs=1 micro_batch_tokens=1 gradient_accumulation_steps=2"
     );
-    train(
-        &sandbox,
-        "alone",
-        &format!("{settings} per_device_train_batch_size=2"),
-    )
-    .succeeds();
-    for (output, mesh) in [("copies", ""), ("fsdp", "fsdp_parallelism=2")] {
-        train(&sandbox, output, &format!("{settings} --devices 2 {mesh}")).succeeds();
-        assert_alike(&sandbox, output, "alone");
-    }
+    assert_two_ranks_alike(&sandbox, &settings);
 }
 
 #[test]
@@ -147,6 +139,22 @@ fn a_checkpoint_from_fsdp_4_resumes_under_tensor_2_and_under_one_process() {
             assert_alike(&sandbox, output, "whole");
         }
     }
+}
+
+#[test]
+fn a_tensor_that_is_gathered_in_several_parts_is_saved_whole() {
+    let sandbox = sandbox();
+    let mut config = read_json(sandbox.path("llama/config.json"));
+    // The MLP's matrices, cut by rows and by columns, have just over 2²² elements each.
+    (config["intermediate_size"], config["num_hidden_layers"]) = (json!(140_001), json!(1));
+    draw_weights(&sandbox.path("llama"), &config);
+    sandbox.write("rows.jsonl", "{\"input_ids\": [20, 21]}\n");
+    let settings = "use_peft=false learning_rate=0 max_steps=1 save_strategy=no --devices 4 \
+        fsdp_parallelism=2 tensor_parallelism=2";
+    train(&sandbox, "run", settings).succeeds();
+    let [saved, base] =
+        ["run", "llama"].map(|it| tensors(sandbox.path(it).join("model.safetensors")));
+    assert!(saved == base);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::resuming::{Running, WEIGHTS};
+use crate::resuming::{Running, WEIGHTS, train};
 use crate::support::{Metrics, Sandbox, column, read_text};
 use crate::vision::tensors;
 
@@ -63,6 +63,21 @@ fn assert_alike(sandbox: &Sandbox, found: &str, expected: &str) {
         let [ours, theirs] =
             [&ours[name], theirs].map(|it| Vec::from_iter(it.iter().map(|&x| f64::from(x))));
         close(name, &ours, &theirs, 1e-4);
+    }
+}
+
+/// Requires two ranks with a row each to train as one with two, with and without FSDP.
+#[track_caller]
+fn assert_two_ranks_alike(sandbox: &Sandbox, settings: &str) {
+    train(
+        sandbox,
+        "alone",
+        &format!("{settings} per_device_train_batch_size=2"),
+    )
+    .succeeds();
+    for (output, mesh) in [("copies", ""), ("shards", "fsdp_parallelism=2")] {
+        train(sandbox, output, &format!("{settings} --devices 2 {mesh}")).succeeds();
+        assert_alike(sandbox, output, "alone");
     }
 }
 

@@ -80,7 +80,7 @@ fn every_recipe_resumes_bit_for_bit() {
         let sandbox = Sandbox::offline();
         let recipe = |output: &str| {
             let words = format!(
-                "recipe {name} --debug max_steps=3 save_steps=2 save_total_limit=2 output_dir={output}"
+                "recipe {name} --debug max_steps=3 save_strategy=steps save_steps=2 save_total_limit=2 output_dir={output}"
             );
             sandbox.ft(words.split(' ')).succeeds().stderr
         };
