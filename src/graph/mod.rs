@@ -122,6 +122,14 @@ impl Graph {
         self.outputs.iter().copied().chain(updated)
     }
 
+    /// For each value, how many times nodes and results name it.
+    pub fn use_counts(&self) -> Vec<usize> {
+        let mut uses = vec![0; self.value_count()];
+        let read = (self.nodes.iter()).flat_map(|node| node.inputs.iter().copied());
+        (read.chain(self.results())).for_each(|value| uses[value.index()] += 1);
+        uses
+    }
+
     /// Makes each result whatever `replacement` maps it to.
     pub fn replace_results(&mut self, replacement: impl Fn(Value) -> Value) {
         let updated = self.updates.iter_mut().map(|(_, new)| new);

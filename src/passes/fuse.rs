@@ -14,14 +14,7 @@ use crate::{
 /// result once. This is what makes an adapter nearly free: it only deepens its layer's product.
 pub fn fuse(mut graph: Graph) -> Result<Graph> {
     prune(&mut graph);
-    let mut uses = vec![0_usize; graph.value_count()];
-    let inputs = graph
-        .nodes
-        .iter()
-        .flat_map(|node| node.inputs.iter().copied());
-    inputs
-        .chain(graph.results())
-        .for_each(|value| uses[value.index()] += 1);
+    let uses = graph.use_counts();
 
     // The sums with one use, which that use may absorb.
     let mut open: HashMap<Value, Sum> = HashMap::new();

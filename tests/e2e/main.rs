@@ -10,6 +10,7 @@ mod errors;
 mod eval;
 mod export;
 mod export_peers;
+mod gpu;
 mod images;
 mod kubernetes;
 mod launchers;

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 
 use super::{
+    blank::Blanks,
     layout::{Addresses, Layout},
     lower::Placed,
     prepare::{Prepared, is_head, prepare},
@@ -18,6 +19,7 @@ use crate::{
 pub struct Executable {
     pub prepared: Prepared,
     pub layout: Layout,
+    pub blanks: Blanks,
 }
 
 /// What lowering goes by, beside the program.
@@ -29,6 +31,8 @@ pub struct Target<'a> {
     pub addresses: Addresses,
     /// For state that an update may also write in bf16, where.
     pub mirrors: HashMap<Value, View>,
+    /// Whether the sums that the program can start afresh are blank.
+    pub is_fresh: bool,
 }
 
 /// One node's work, or that of a run of nodes that share launches.
@@ -53,6 +57,7 @@ impl Executable {
         let prepared = prepare(graph)?;
         Ok(Self {
             layout: Layout::new(&prepared.graph)?,
+            blanks: Blanks::of(&prepared.graph),
             prepared,
         })
     }
@@ -89,7 +94,7 @@ impl Executable {
             } else if target.distrusted.contains(&first.node.op.name()) {
                 falls_back = true;
             } else if let Some(&op) = first.node.op.as_coarse::<AdamW>() {
-                update(op, &nodes, target, &mut steps);
+                update(op, &nodes, target, &self.blanks, &mut steps);
                 lowered
                     .mirrored
                     .extend(nodes.iter().map(|placed| placed.node.inputs[0]));
@@ -172,6 +177,11 @@ impl Executable {
             x,
             y: node.outputs.iter().map(view).collect(),
             rank: target.rank,
+            starts_afresh: target.is_fresh
+                && node
+                    .inputs
+                    .last()
+                    .is_some_and(|sum| self.blanks.started.contains(sum)),
         }
     }
 }
@@ -194,7 +204,7 @@ fn transfer(nodes: &[Placed]) -> Transfer {
     }
 }
 
-fn update(op: AdamW, nodes: &[Placed], target: &Target, steps: &mut Steps) {
+fn update(op: AdamW, nodes: &[Placed], target: &Target, blanks: &Blanks, steps: &mut Steps) {
     let updated = |Placed { node, x, y, .. }: &Placed| {
         x.iter()
             .zip(y)
@@ -202,6 +212,7 @@ fn update(op: AdamW, nodes: &[Placed], target: &Target, steps: &mut Steps) {
         Updated {
             state: std::array::from_fn(|index| y[index]),
             mirror: target.mirrors.get(&node.inputs[0]).copied(),
+            zeroes_gradient: !blanks.left.contains(&node.inputs[1]),
             weight_decay: node
                 .op
                 .as_coarse::<AdamW>()

@@ -52,11 +52,8 @@ impl Coarse for NormAndAdd {
 
 /// Fuses norms with what follows them, and makes each bias a repeated row, which a product adds as it writes.
 pub fn fuse(mut graph: Graph) -> Graph {
+    let uses = graph.use_counts();
     let nodes = std::mem::take(&mut graph.nodes);
-    let mut uses = vec![0; graph.value_count()];
-    let read = nodes.iter().flat_map(|node| node.inputs.iter().copied());
-    read.chain(graph.results())
-        .for_each(|value| uses[value.index()] += 1);
     let read_once = nodes
         .iter()
         .filter(|node| uses[node.outputs[0].index()] == 1);

@@ -29,6 +29,8 @@ pub struct Placed<'a> {
     pub x: Vec<View>,
     pub y: Vec<View>,
     pub rank: usize,
+    /// Whether the last input, a running sum, is to be taken as zeros.
+    pub starts_afresh: bool,
 }
 
 impl Placed<'_> {
@@ -155,7 +157,12 @@ impl Placed<'_> {
     fn forward(&self, op: &dyn Coarse, steps: &mut Steps) -> Option<()> {
         let (x, y) = (&self.x[..], &self.y[..]);
         if let Some(op) = op.downcast::<Products>() {
-            products(op, x, y[0], steps)?;
+            products(
+                op,
+                &x[..x.len() - usize::from(self.starts_afresh)],
+                y[0],
+                steps,
+            )?;
         } else if let Some(norm) = norm(op, x) {
             steps.norm(norm, op.downcast::<NormAndAdd>().map(|_| x[2]), y[0]);
         } else if let Some(function) = Gated::function_of(op) {
@@ -200,6 +207,7 @@ impl Placed<'_> {
         let gradient = |input| {
             let output = backward.output_for(input)?;
             let before = backward.totals().position(|total| total == output);
+            let before = before.filter(|total| !self.starts_afresh || total + 1 < all.totals.len());
             Some(Total {
                 before: before.map(|total| all.totals[total]),
                 after: y[output],
@@ -266,7 +274,7 @@ fn products(op: &Products, x: &[View], out: View, steps: &mut Steps) -> Option<(
         .collect();
     terms.sort_by_key(|term| term.left.view.elements());
 
-    let mut addend = x.last().copied().filter(|_| op.has_addend);
+    let mut addend = x.get(2 * terms.len()).copied();
     if let Some(row) = addend.take_if(|addend| addend.stride == 0) {
         if out.dtype == op.precision {
             terms.last_mut()?.bias = Some(row);

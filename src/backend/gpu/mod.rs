@@ -5,6 +5,8 @@
 //! as a CUDA graph. No run waits for the device.
 
 mod assembly;
+mod blank;
+mod bound;
 mod executable;
 mod fuse;
 mod inspect;
@@ -22,11 +24,12 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 
-use super::{Accelerator, Backend, Buckets, Feeds, Probe, Program, check_input, native::Buffer};
+use super::{Accelerator, Backend, Buckets, Feeds, Probe, Program, native::Buffer};
 use crate::{
     graph::{Graph, Shape, Value},
-    kernels::cuda::{Driver, Step},
+    kernels::cuda::Driver,
 };
+use bound::Bound;
 use executable::{Executable, Lowered, Target};
 use layout::{Addresses, dense_view};
 use store::{Store, allocate, perform};
@@ -52,18 +55,8 @@ pub struct Gpu<D: Driver> {
 
 struct Loaded<D: Driver> {
     executable: Executable,
-    bound: Option<Bound<D>>,
-}
-
-/// A program at the addresses of one of the store's generations.
-struct Bound<D: Driver> {
-    generation: usize,
-    addresses: Addresses,
-    lowered: Lowered,
-    /// The graph's state that it writes, and whether it writes the mirror too.
-    written: Vec<(usize, bool)>,
-    has_run: bool,
-    recording: Option<D::Recording>,
+    /// For adding to its sums, and for starting them afresh.
+    bound: [Option<Bound<D>>; 2],
 }
 
 impl<D: Driver> Gpu<D> {
@@ -87,6 +80,7 @@ impl<D: Driver> Gpu<D> {
             distrusted: &self.distrusted,
             addresses,
             mirrors: HashMap::new(),
+            is_fresh: false,
         }
     }
 
@@ -134,97 +128,6 @@ impl<D: Driver> Gpu<D> {
         }
         Ok(())
     }
-
-    /// Lowers a program for where its state now is.
-    fn bind(&mut self, program: Program) -> Result<Bound<D>> {
-        let executable = &self.programs[program.0].executable;
-        for assembly in &executable.prepared.assemblies {
-            self.store.assemble(&mut self.driver, assembly)?;
-        }
-        let (layout, scratch) = (&executable.layout, self.rehearse(executable).scratch_bytes);
-        self.reserve(layout.device_bytes + scratch, layout.host_bytes)?;
-
-        let executable = &self.programs[program.0].executable;
-        let (graph, mut state) = (executable.graph(), Vec::new());
-        for input in &graph.state {
-            let held = self.store.get(&input.name);
-            check_input(graph, input, held.map(|held| &held.tensor))?;
-            state.extend(held.map(|held| held.view.address));
-        }
-        let device = self
-            .driver
-            .address(self.arena.as_ref().context("there is no working memory")?)?;
-        let mut target = self.target(Addresses {
-            device,
-            host: self.pinned.0,
-            state,
-        });
-        let mirrors = graph
-            .state
-            .iter()
-            .filter_map(|input| Some((input.value, self.store.mirror(&input.name)?)));
-        target.mirrors = mirrors.collect();
-        let lowered = executable.lower(&target);
-
-        let places: HashMap<Value, usize> = graph
-            .state
-            .iter()
-            .zip(0..)
-            .map(|(input, place)| (input.value, place))
-            .collect();
-        let written = graph
-            .updates
-            .iter()
-            .map(|(state, _)| (places[state], lowered.mirrored.contains(state)));
-        Ok(Bound {
-            generation: self.store.generation,
-            addresses: target.addresses,
-            written: written.collect(),
-            lowered,
-            has_run: false,
-            recording: None,
-        })
-    }
-
-    /// Sends all the feeds in one piece.
-    fn feed(driver: &mut D, executable: &Executable, to: u64, feeds: &Feeds) -> Result<()> {
-        let (graph, mut bytes) = (
-            executable.graph(),
-            Vec::with_capacity(executable.layout.feed_bytes),
-        );
-        for (index, input) in graph.feeds.iter().enumerate() {
-            bytes.resize(executable.layout.feed_offset(index), 0);
-            bytes.extend(Buffer::new(check_input(graph, input, feeds.get(&*input.name))?)?.bytes());
-        }
-        if bytes.is_empty() {
-            Ok(())
-        } else {
-            driver.upload(&bytes, to)
-        }
-    }
-}
-
-impl<D: Driver> Bound<D> {
-    /// The first run also loads kernels and plans products, which a recording cannot hold.
-    fn launch(&mut self, driver: &mut D) -> Result<()> {
-        let stages = &self.lowered.stages;
-        if !std::mem::replace(&mut self.has_run, true) {
-            return stages
-                .iter()
-                .try_for_each(|stage| driver.issue(&stage.steps));
-        }
-        let recording = match &mut self.recording {
-            Some(recording) => recording,
-            none => {
-                let steps: Vec<Step> = stages
-                    .iter()
-                    .flat_map(|stage| stage.steps.iter().cloned())
-                    .collect();
-                none.insert(driver.record(&steps)?)
-            }
-        };
-        driver.replay(recording)
-    }
 }
 
 impl<D: Driver> Backend for Gpu<D> {
@@ -266,7 +169,12 @@ impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn put_zeros(&mut self, name: &str, shape: &Shape) -> Result<()> {
-        self.store.zero(&mut self.driver, name, shape).map(drop)
+        self.store.zero(&mut self.driver, name, shape)?;
+        // So that the first step takes the path of all the others.
+        self.store
+            .blank
+            .extend(blank::is_worth_it(shape).then(|| name.into()));
+        Ok(())
     }
 
     fn get(&self, name: &str) -> Result<Tensor> {
@@ -275,6 +183,13 @@ impl<D: Driver> Backend for Gpu<D> {
             .get(name)
             .with_context(|| format!("there is no {name}"))?;
         self.driver.finish()?;
+        if self.store.blank.contains(name) {
+            return Ok(Tensor::zeros(
+                held.tensor.shape(),
+                held.tensor.dtype(),
+                &Device::Cpu,
+            )?);
+        }
         // Candle would copy the whole of the stack that it may live in.
         Ok(held.tensor.force_contiguous()?.to_device(&Device::Cpu)?)
     }
@@ -316,46 +231,23 @@ impl<D: Driver> Backend for Gpu<D> {
         )?;
         self.programs.push(Loaded {
             executable,
-            bound: None,
+            bound: [None, None],
         });
         Ok(Program(self.programs.len() - 1))
     }
 
     fn run(&mut self, program: Program, feeds: &Feeds, probe: Probe) -> Result<Vec<Tensor>> {
-        let current = self.programs[program.0]
-            .bound
-            .take()
-            .filter(|bound| bound.generation == self.store.generation);
-        let bound = current.map_or_else(|| self.bind(program), Ok)?;
-        let (
-            Loaded {
-                executable,
-                bound: kept,
-            },
-            driver,
-        ) = (&mut self.programs[program.0], &mut self.driver);
-        let (bound, graph) = (kept.insert(bound), executable.graph());
-
-        self.store.refresh(driver)?;
-        Self::feed(driver, executable, bound.addresses.device, feeds)?;
-        for &(state, with_mirror) in &bound.written {
-            self.store.changed(&graph.state[state].name, with_mirror);
-        }
-        if matches!(probe, Probe::None)
-            && !bound.lowered.stages.iter().any(|stage| stage.falls_back)
-        {
-            bound.launch(driver)?;
-        } else {
-            inspect::run(
-                driver,
-                executable,
-                &bound.addresses,
-                &bound.lowered.stages,
-                probe,
-            )?;
-        }
-        let read = |&output: &Value| fetch(driver, executable, &bound.addresses, output);
-        graph.outputs.iter().map(read).collect()
+        let is_fresh = self.settle_sums(program)?;
+        let kept = self.programs[program.0].bound[usize::from(is_fresh)].take();
+        let current = kept.filter(|bound| bound.generation == self.store.generation);
+        let bound = current.map_or_else(|| self.bind(program, is_fresh), Ok)?;
+        let Loaded {
+            executable,
+            bound: kept,
+        } = &mut self.programs[program.0];
+        let bound = kept[usize::from(is_fresh)].insert(bound);
+        self.store.refresh(&mut self.driver)?;
+        bound.run(&mut self.driver, executable, &mut self.store, feeds, probe)
     }
 
     fn finish(&self) -> Result<()> {

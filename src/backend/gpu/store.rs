@@ -1,7 +1,7 @@
 //! The state on the device, and the assemblies that are made from it.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -22,6 +22,8 @@ pub struct Store {
     copies: HashMap<Arc<str>, Vec<Duplicate>>,
     /// The copies that are behind their source, as its name and their places in its list.
     stale: BTreeMap<Arc<str>, Vec<usize>>,
+    /// The state that stands for zeros, whatever its memory holds. See [`super::blank`].
+    pub blank: HashSet<Arc<str>>,
     /// It grows whenever an address changes or a copy is added, which voids all lowered steps.
     pub generation: usize,
 }
@@ -71,6 +73,7 @@ impl Store {
 
     /// Makes a name hold zeros of this shape, where it is now if it has that shape already.
     pub fn zero(&mut self, driver: &mut impl Driver, name: &str, shape: &Shape) -> Result<View> {
+        self.blank.remove(name);
         if let Some(held) = self
             .held
             .get(name)
@@ -83,6 +86,14 @@ impl Store {
         }
         self.forget(name);
         self.hold(driver, name.into(), allocate(driver, shape)?, None)
+    }
+
+    /// Writes the zeros that a blank piece of state stands for.
+    pub fn settle(&mut self, driver: &mut impl Driver, name: &str) -> Result<()> {
+        if !self.blank.remove(name) {
+            return Ok(());
+        }
+        perform(driver, |steps| steps.start_from(None, self.held[name].view))
     }
 
     fn hold(
@@ -154,6 +165,7 @@ impl Store {
         for piece in pieces {
             let (source, view) = (piece.source.clone(), piece.place_in(whole));
             if moves_in {
+                self.settle(driver, &source)?;
                 let old = &self.held[&source];
                 perform(driver, |steps| steps.copy(old.view, view))?;
                 let new = tensor
@@ -192,6 +204,7 @@ impl Store {
     pub fn refresh(&mut self, driver: &mut impl Driver) -> Result<()> {
         let mut assignments = Vec::new();
         for (name, behind) in std::mem::take(&mut self.stale) {
+            self.settle(driver, &name)?;
             let source = self.held[&name].view;
             assignments.extend(behind.into_iter().map(|index| {
                 let to = self.copies[&name][index].view;

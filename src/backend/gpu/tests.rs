@@ -6,9 +6,16 @@ use super::*;
 use crate::{
     backend::{NonFinite, Reference, harness},
     graph::{Builder, Dot, Unary},
-    kernels::cuda::{Module, emulator::Emulator},
+    kernels::cuda::{Module, Step, emulator::Emulator},
     ops::AdamW,
     passes::fuse,
+};
+
+const ADAMW: AdamW = AdamW {
+    beta1: 0.9,
+    beta2: 0.9,
+    epsilon: 1e-8,
+    weight_decay: 0.1,
 };
 
 fn gpu(capability: u32) -> Gpu<Emulator> {
@@ -145,15 +152,7 @@ fn stacked_weights_and_their_update() -> [Graph; 2] {
         update.fill(Shape::scalar(), 1.0),
         update.fill(Shape::new(DType::F32, [3]), 0.5),
     ]);
-    let updated = update.apply_all(
-        AdamW {
-            beta1: 0.9,
-            beta2: 0.9,
-            epsilon: 1e-8,
-            weight_decay: 0.1,
-        },
-        &inputs,
-    );
+    let updated = update.apply_all(ADAMW, &inputs);
     inputs
         .into_iter()
         .zip(updated)
@@ -234,4 +233,64 @@ fn the_first_op_to_give_a_nan_is_named() {
         .run(program, &Feeds::new(), Probe::NonFinite)
         .unwrap_err();
     assert!(error.downcast::<NonFinite>().unwrap().0.contains("culprit"));
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_gradient_that_an_update_leaves_blank_starts_again_from_zero() {
+    let shape = Shape::new(DType::F32, [256, 128]);
+    let names = ["weight", "gradient", "mean", "variance"];
+    let (mut add, mut double, mut update) = <(Builder, Builder, Builder)>::default();
+    let (x, sum) = (
+        add.fill(Shape::new(DType::F32, [256, 1]), 0.5),
+        add.state("gradient", shape.clone()),
+    );
+    let (y, dtype) = (add.fill(Shape::new(DType::F32, [1, 128]), 3.0), DType::F32);
+    let term = add.dot(
+        Dot {
+            transposed: [false; 2],
+            precision: dtype,
+            dtype,
+        },
+        x,
+        y,
+    );
+    let new = add.add(sum, term);
+    add.update(sum, new);
+    let sum = double.state("gradient", shape.clone());
+    double.graph.outputs = vec![double.scale(sum, 2.0)];
+    let mut inputs = Vec::from(names.map(|name| update.state(name, shape.clone())));
+    inputs.extend([
+        update.fill(Shape::scalar(), 1.0),
+        update.fill(Shape::new(DType::F32, [3]), 0.5),
+    ]);
+    let updated = update.apply_all(ADAMW, &inputs);
+    inputs
+        .into_iter()
+        .zip(updated)
+        .for_each(|(old, new)| update.update(old, new));
+
+    let mut gpu = gpu(90);
+    names
+        .into_iter()
+        .for_each(|name| gpu.put_zeros(name, &shape).unwrap());
+    let [add, double, update] =
+        [add, double, update].map(|g| gpu.compile(fuse(g.graph).unwrap()).unwrap());
+    let largest = |tensor: &Tensor| tensor.max_all().unwrap().to_scalar::<f32>().unwrap();
+    let steps = [
+        (add, 1.5),
+        (add, 3.0),
+        (update, 0.0),
+        (add, 1.5),
+        (add, 3.0),
+        (update, 0.0),
+        (double, 0.0),
+        (add, 1.5),
+    ];
+    for (program, expected) in steps {
+        let outputs = gpu.run(program, &Feeds::new(), Probe::None).unwrap();
+        assert!(outputs.iter().all(|doubled| largest(doubled) == 0.0));
+        assert_eq!(largest(&gpu.get("gradient").unwrap()), expected);
+    }
+    assert!(gpu.programs[add.0].bound.iter().all(Option::is_some));
 }

@@ -17,6 +17,7 @@ pub struct Updated {
     /// Where the new weight is also written, as bf16.
     pub mirror: Option<View>,
     pub weight_decay: f32,
+    pub zeroes_gradient: bool,
 }
 
 impl Steps<'_> {
@@ -55,6 +56,7 @@ impl Steps<'_> {
                        state,
                        mirror,
                        weight_decay,
+                       zeroes_gradient,
                    }: &Updated| {
             let ([weight, gradient, mean, variance], length) =
                 (state.map(pointer), state[0].elements());
@@ -66,7 +68,8 @@ impl Steps<'_> {
                     variance,
                     pointer(mirror),
                     length as u64,
-                    weight_decay
+                    weight_decay,
+                    u32::from(zeroes_gradient)
                 ],
                 length.div_ceil(1024),
             )

@@ -47,6 +47,7 @@ struct Updated {
     unsigned short* mirror;
     long long length;
     float weight_decay;
+    unsigned zeroes_gradient;
     unsigned first_block;
 };
 
@@ -73,7 +74,7 @@ KERNEL(adamw, AdamW, 256, 1) {
     EACH(i, 4) {
         long long at = first + i * 256;
         if (at >= job.length) break;
-        job.gradient[at] = 0;
+        if (job.zeroes_gradient) job.gradient[at] = 0;
         if (clip > 0) {
             float clipped = gradient[i] * clip;
             job.mean[at] = mean[i] += a.mean_blend * (clipped - mean[i]);
