@@ -17,7 +17,7 @@ use candle_core::{DType, Device, Tensor};
 
 use crate::graph::{Graph, Input, Node, Shape};
 
-pub use native::Native;
+pub use native::{Native, SlotBytes};
 pub use reference::Reference;
 
 /// The inputs of one run, by name.

@@ -8,6 +8,7 @@ mod export;
 mod generate;
 mod jobs;
 mod outcome;
+mod plan;
 mod push;
 mod recipe;
 mod report;
@@ -51,6 +52,9 @@ enum Command {
     /// Turn any text data into .npy shards of tokens, for pre-training
     #[command(after_long_help = settings::help())]
     Tokenize(tokenize::Args),
+    /// Show the memory, operations and time that training would take, here or on named hardware
+    #[command(after_long_help = settings::help())]
+    Plan(plan::Args),
     /// Stream text from a model or an adapter, or chat with it
     Generate(generate::Args),
     /// Write one self-contained HTML page of a run, or of several compared
@@ -78,6 +82,7 @@ pub fn main() -> ExitCode {
         Command::Eval(args) => args.run(),
         Command::Data(args) => args.run(),
         Command::Tokenize(args) => args.run(),
+        Command::Plan(args) => args.run(),
         Command::Generate(args) => args.run(),
         Command::Report(args) => args.run(),
         Command::Export(args) => args.run(),

@@ -38,7 +38,7 @@ impl SettingsArgs {
         (self.add_to(earlier).and_then(|sources| sources.resolve())).map_err(BadConfig::mark)
     }
 
-    fn add_to(&self, mut sources: Sources) -> Result<Sources> {
+    pub fn add_to(&self, mut sources: Sources) -> Result<Sources> {
         if let Some(recipe) = self.recipe.as_deref().map(Recipe::named).transpose()? {
             sources = match self.debug {
                 true => sources.debug_recipe(recipe)?,

@@ -36,7 +36,7 @@ pub use chat::Message;
 pub use counts::{Affected, Counts};
 pub use dataset::{Batch, Dataset, Example, Position};
 pub use image::{Image, Processor, Prompt};
-pub use prepare::{Data, ModelLimits, Rows};
+pub use prepare::{Data, ModelLimits, PACKED_WIDTH, Rows};
 pub use shape::IGNORED_LABEL;
 pub use share::Share;
 pub(crate) use tokenizer::QWEN_WORDS;

@@ -20,7 +20,7 @@ use super::tokens::{Tokens, Windows};
 use crate::settings::{Packing, Sampling, Settings, Truncation};
 
 /// The tokens in a packed row when `max_length` is unset, as in TRL.
-const PACKED_WIDTH: usize = 1024;
+pub const PACKED_WIDTH: usize = 1024;
 
 const EVERY_ROW: &str = "there is no test split, so every row is evaluated, trained on or not";
 

@@ -8,7 +8,7 @@ use super::{Reduce, Shape};
 
 /// How the ranks share the work. The rank at `(d, f, t)` is `(d * fsdp + f) * tensor + t`, so the
 /// axis that talks most lies within a node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 pub struct Mesh {
     /// Ranks with the same weights and different examples.
     pub data: usize,

@@ -115,7 +115,7 @@ impl Dot {
 }
 
 impl Primitive {
-    /// Whether it may go on beside later nodes. See [`crate::passes::awaited_at`].
+    /// Whether it may go on beside later nodes.
     pub fn is_transfer(&self) -> bool {
         matches!(self, Self::Collective(_) | Self::Offload | Self::Reload)
     }

@@ -177,8 +177,12 @@ keys! {
             remat_policy: Option<RematPolicy> = None;
             /// The most tokens to compute at once. It changes speed and memory, never the batch. Unset, it is chosen to fit.
             micro_batch_tokens: Option<usize> = None, COUNT;
-            /// The memory to plan for, such as `8GiB`. Unset, what is free.
+            /// The memory to plan for on each device, such as `8GiB`. Unset, what is free.
             max_memory: Option<ByteSize> = None;
+            /// The hardware that `ft plan` plans for, such as `h100-8`, `a4` or `v5e-256`. Unset, this machine.
+            compile_topology: Option<String> = None;
+            /// How many of those slices or nodes there are.
+            compile_topology_num_slices: usize = 1, COUNT;
             /// Flags for the TPU's compiler, which go before those in `LIBTPU_INIT_ARGS`.
             libtpu_init_args: Vec<String> = Vec::new();
             /// After training, log the time that each kind of op took.

@@ -149,13 +149,9 @@ pub(super) const REFUSED: &[Refused] = {
             Without(&["skip_prepare_dataset"]),
             "Rows with `input_ids` are recognised without `skip_prepare_dataset`",
         ),
+        refused("num_processes num_machines", Words(&["1"]), OWN_MESH),
         refused(
-            "num_processes num_machines compile_topology_num_slices",
-            Words(&["1"]),
-            OWN_MESH,
-        ),
-        refused(
-            "accelerate_config compile_topology deepspeed fsdp parallelism_config",
+            "accelerate_config deepspeed fsdp parallelism_config",
             Off,
             OWN_MESH,
         ),

@@ -127,8 +127,12 @@ impl Engine {
             state.map(|(name, sharding)| (name, sharding.local()))
         };
         let needed: usize = state().map(|(_, shape)| shape.bytes()).sum();
+        let on_device = self.backend.accelerator().map(|device| device.free_bytes);
         ensure!(
-            needed < free_memory().unwrap_or(usize::MAX),
+            needed
+                < on_device
+                    .or_else(|| free_memory().ok())
+                    .unwrap_or(usize::MAX),
             "there is not enough memory for the keys and values of {} tokens ({}): use a shorter prompt or fewer new tokens",
             cache.rows,
             ByteSize(needed as u64)

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     backend::{Backend, Feeds, Probe},
     data::Dataset,
-    graph::{Builder, Dot, Graph, Node, Op, Shape},
+    graph::{Builder, Dot, Graph, Mesh, Node, Op, Shape},
     nn::Part,
     ops::{Attention, HeadLoss, Products},
     settings::RematPolicy,
@@ -44,7 +44,10 @@ impl Flops {
         let vision = model.decoder.config.vision.as_ref().filter(|_| images > 0);
         let (tokens, patches) = vision.map_or((1, 0), |v| (v.tokens(), v.tower.patches()));
         let pass = model.pass(task, Size::new(tokens, images), 1, None);
-        let (graph, tokens) = (programs::graph(model, task, &pass)?, tokens as f64);
+        let (graph, tokens) = (
+            programs::graph_on(Mesh::ALONE, model, task, &pass)?,
+            tokens as f64,
+        );
         let mut flops = Self::default();
         for node in &graph.nodes {
             // Each gradient of a product is another product of the same size.
@@ -90,6 +93,11 @@ impl Flops {
             .into_iter()
             .map(|(length, count)| count as f64 * example(length));
         examples.sum::<f64>() + self.per_target * targets as f64
+    }
+
+    /// For an example of this length, all of which is learnt, with this many pictures.
+    pub fn of_example(&self, length: usize, images: usize) -> f64 {
+        self.total([(length, 1)], length as u64 - 1) + self.per_image * images as f64
     }
 
     /// The mean for an input token of this data.

@@ -47,5 +47,6 @@ pub use generate::Decoding;
 pub use generator::Generator;
 pub use merge::Loaded;
 pub use observer::Ending;
+pub use plan::{Forecast, Request};
 pub use sampler::Sampling;
 pub use trainer::{Interrupted, Outcome, Trainer};

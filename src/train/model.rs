@@ -1,6 +1,6 @@
 //! A model as the settings describe it, and where each of its parameters comes from.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{DType, Tensor};
 use rayon::prelude::*;
 
@@ -15,7 +15,7 @@ use crate::{
     hub::{Adapter, ModelFiles, Weights},
     models::{Decoder, DecoderConfig},
     nn::{Method, Parameter, Part},
-    settings::Settings,
+    settings::{BadConfig, Settings},
 };
 
 /// What a model is for.
@@ -58,6 +58,7 @@ impl Model {
 }
 
 /// A model of which only the config has been read.
+#[derive(Clone)]
 pub struct Loader<'a> {
     settings: &'a Settings,
     files: &'a ModelFiles,
@@ -98,42 +99,63 @@ impl<'a> Loader<'a> {
         purpose: Purpose,
         backend: &dyn Backend,
     ) -> Result<Self> {
+        let loader = Self::unadmitted(mesh, settings, files, purpose, backend)?;
+        // The least that it can need, whatever the data turns out to hold.
+        Room::new(settings)?.admit(
+            &loader.clone().with_images(false, 1).model()?,
+            purpose,
+            backend,
+        )?;
+        Ok(loader)
+    }
+
+    /// The same, whether or not it fits.
+    pub fn unadmitted(
+        mesh: Mesh,
+        settings: &'a Settings,
+        files: &'a ModelFiles,
+        purpose: Purpose,
+        backend: &dyn Backend,
+    ) -> Result<Self> {
         let config = DecoderConfig::from_json(&files.config()?)?;
         let (heads, ranks) = (config.heads, mesh.tensor);
-        ensure!(
-            heads.is_multiple_of(ranks),
-            "tensor_parallelism={ranks} does not divide the model's {heads} query heads \
+        if !heads.is_multiple_of(ranks) {
+            return Err(BadConfig::mark(anyhow!(
+                "tensor_parallelism={ranks} does not divide the model's {heads} query heads \
              (`num_attention_heads`): use a divisor of {heads}, and fsdp_parallelism for the rest"
-        );
-        let mut loader = Self {
+            )));
+        }
+        Ok(Self {
             settings,
             files,
             purpose,
             fastest: backend.fastest_dtype(),
-            trains_on_images: false,
+            trains_on_images: true,
             most_images: 1,
             mesh,
             buckets: (backend.accelerator()).map_or(Buckets::FINE, |device| device.buckets),
             config,
-        };
-        // The least that it can need, whatever the data turns out to hold.
-        Room::new(settings)?.admit(&loader.model()?, purpose)?;
-        loader.trains_on_images = true;
-        Ok(loader)
+        })
     }
 
     /// Fits the model to its data. Without pictures, a tower and its projector do not train.
     pub fn for_data(self, data: &Data) -> Self {
         let held_out = (data.eval.as_ref()).map_or(0, |split| split.counts().most_images);
         let training = data.train.counts().most_images;
+        self.with_images(training > 0, training.max(held_out))
+    }
+
+    /// Fits it to data whose examples have at most this many pictures.
+    pub fn with_images(self, trains_on_images: bool, most_images: usize) -> Self {
         Self {
-            trains_on_images: training > 0,
-            most_images: training.max(held_out),
+            trains_on_images,
+            most_images,
             ..self
         }
     }
 
-    fn model(&self) -> Result<Model> {
+    /// The model as its config describes it.
+    pub fn model(&self) -> Result<Model> {
         let method = match method(
             self.settings,
             &self.config,

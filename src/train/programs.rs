@@ -5,7 +5,7 @@ use candle_core::DType;
 
 use super::model::Model;
 use crate::{
-    graph::{Builder, Graph, Node, Shape},
+    graph::{Builder, Graph, Mesh, Node, Shape},
     nn::{Part, Pass},
     ops::{Lookup, Products},
     optim::gradient_name,
@@ -42,6 +42,11 @@ pub enum Task {
 
 /// The program that every rank of the model's mesh runs.
 pub fn graph(model: &Model, task: Task, pass: &Pass) -> Result<Graph> {
+    graph_on(model.mesh, model, task, pass)
+}
+
+/// The same, were the model on another mesh.
+pub fn graph_on(mesh: Mesh, model: &Model, task: Task, pass: &Pass) -> Result<Graph> {
     let (mut g, decoder) = (Builder::default(), &model.decoder);
     let hidden = decoder.hidden(&mut g, pass);
     g.graph.outputs = match task {
@@ -58,11 +63,11 @@ pub fn graph(model: &Model, task: Task, pass: &Pass) -> Result<Graph> {
     };
 
     let parameters = decoder.parameters.iter();
-    let weights: Shardings = (parameters.map(|p| (p.name.clone(), model.sharding(p)))).collect();
+    let weights: Shardings = (parameters.map(|p| (p.name.clone(), p.sharding(mesh)))).collect();
     let caches = pass.cache.into_iter();
     let caches: Shardings =
-        (caches.flat_map(|cache| decoder.cache_state(cache, pass.dtype, model.mesh))).collect();
-    let forward = shard(g.finish()?, model.mesh, |name| {
+        (caches.flat_map(|cache| decoder.cache_state(cache, pass.dtype, mesh))).collect();
+    let forward = shard(g.finish()?, mesh, |name| {
         weights.get(name).or(caches.get(name))?.split
     })?;
     let Task::Accumulate { remat, last, .. } = task else {
@@ -79,12 +84,13 @@ pub fn graph(model: &Model, task: Task, pass: &Pass) -> Result<Graph> {
     }
     let sums = model
         .trainable()
-        .map(|p| (gradient_name(p), model.sharding(p)));
+        .map(|p| (gradient_name(p), p.sharding(mesh)));
     reduce_gradients(gather_weights(graph, &weights)?, &sums.collect(), last)
 }
 
 /// Appends the backward pass, and makes it update the sums of the gradients.
 fn with_gradients(model: &Model, pass: &Pass, forward: Graph) -> Result<Graph> {
+    let mesh = forward.mesh;
     let (mut g, mut sums, mut variables) = (Builder::extending(forward), Vec::new(), Vec::new());
     // Text alone says nothing of the tower or the projector.
     let is_run = |name: &str| pass.images > 0 || Part::of(name) == Part::LanguageModel;
@@ -92,18 +98,18 @@ fn with_gradients(model: &Model, pass: &Pass, forward: Graph) -> Result<Graph> {
         .trainable()
         .filter(|parameter| is_run(&parameter.name))
     {
-        let shape = model.sharding(parameter).piece();
+        let shape = parameter.sharding(mesh).piece();
         let sum = g.state(&gradient_name(parameter), shape.clone());
         variables.push(Variable {
             value: g.state(&parameter.name, shape),
             // Under FSDP a gradient is scattered before it joins its sum.
-            total: (model.mesh.fsdp == 1).then_some(sum),
+            total: (mesh.fsdp == 1).then_some(sum),
         });
         sums.push(sum);
     }
     let (loss, weight) = (g.graph.outputs[0], g.feed(LOSS_WEIGHT, Shape::scalar()));
     // Every rank of the tensor axis has the loss, and so a term of its cotangent.
-    let weight = g.scale(weight, 1.0 / model.mesh.tensor as f64);
+    let weight = g.scale(weight, 1.0 / mesh.tensor as f64);
     let gradients = differentiate(&mut g, loss, weight, &variables)?;
     sums.into_iter()
         .zip(gradients)

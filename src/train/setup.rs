@@ -11,7 +11,7 @@ use super::{
     learner::Learner,
     model::{Loader, Model, Purpose},
     observer::{Observer, Run, announce},
-    plan::{Plan, Room},
+    plan::{Plan, Room, longest_example, step_tokens},
     push,
     saver::Saver,
     scratch,
@@ -21,7 +21,7 @@ use crate::{
     backend::Backend,
     checkpoint::{Checkpoint, Identity, RunFolder, State},
     comm::World,
-    data::{Data, Dataset, ModelLimits, Share, Tokenizer},
+    data::{Data, ModelLimits, Share, Tokenizer},
     graph::Mesh,
     settings::{BadConfig, Moment, Settings},
 };
@@ -103,7 +103,9 @@ impl Stage {
         })?;
 
         let (model, stored) = world.first_on_each_node(|| loader.for_data(&data).open())?;
-        let room = Room::new(&settings)?.shared_by(world.local_size());
+        let room = Room::new(&settings)?
+            .shared_by(world.local_size())
+            .with_tokenizer(tokenizer.vocabulary());
         let planner = Planner {
             settings: &settings,
             room: &room,
@@ -239,16 +241,9 @@ impl Planner<'_> {
     }
 
     fn plan(&self, settings: &Settings) -> Result<Plan> {
-        let splits = [&self.data.train].into_iter().chain(&self.data.eval);
-        let longest = splits.map(Dataset::longest_example).fold(1, usize::max);
-        let rows = (settings.batch_rows()).div_ceil(self.model.mesh.batch_group().size);
-        let step_tokens = match settings.data.packing {
-            true => usize::MAX,
-            false => rows.saturating_mul(longest),
-        };
-        (self.room)
-            .plan(settings, self.model, self.backend, longest, step_tokens)
-            .map_err(BadConfig::mark)
+        let longest = longest_example(self.data);
+        let tokens = step_tokens(settings, self.model.mesh, longest);
+        (self.room).plan(settings, self.model, self.backend, longest, tokens)
     }
 }
 

@@ -16,6 +16,7 @@ mod kubernetes;
 mod launchers;
 mod layers;
 mod parity;
+mod plan;
 mod pretraining;
 mod push;
 #[cfg(target_os = "linux")]

@@ -191,7 +191,7 @@ fn little_memory_brings_recomputation_and_less_brings_an_error() {
         "{roomy}{tight}"
     );
     // Just above the weights and the fixed overhead.
-    run(98 << 10).fails_with(&["too large for memory", "max_length"]);
+    run(42 << 10).fails_with(&["too large for memory", "max_length"]);
 }
 
 #[test]

@@ -68,6 +68,10 @@ impl Executable {
         &self.graph
     }
 
+    pub fn plan(&self) -> &MemoryPlan {
+        &self.plan
+    }
+
     /// The size of each slot that it needs, largest first.
     pub fn slot_sizes(&self) -> impl Iterator<Item = usize> {
         let mut sizes = vec![0; self.ranks.len()];

@@ -23,6 +23,13 @@ pub(super) use buffer::Buffer;
 use executable::{Executable, Memory};
 use lower::Lowering;
 
+/// The bytes of a program's slots.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotBytes {
+    pub device: usize,
+    pub offloaded: usize,
+}
+
 /// Runs programs on this machine's CPU.
 pub struct Native {
     lowering: Lowering,
@@ -72,6 +79,15 @@ impl Native {
     /// As one rank of a job.
     pub fn in_world(self, world: World) -> Self {
         Self { world, ..self }
+    }
+
+    /// The slots that a graph takes here. Any backend that works in place takes about as much.
+    pub fn slot_bytes(graph: &Graph) -> Result<SlotBytes> {
+        let bf16 = Engine::best(Float::Bf16);
+        let executable = Executable::new(graph.clone(), Lowering { bf16 })?;
+        let device = executable.plan().bytes();
+        let offloaded = executable.slot_sizes().sum::<usize>() - device;
+        Ok(SlotBytes { device, offloaded })
     }
 
     /// The ops of a graph that have no tuned kernel, and would run as plain Candle ops.

@@ -2,16 +2,22 @@
 
 use super::{lower::Lowering, operand::float};
 use crate::{
-    graph::{Graph, Op},
+    graph::{Graph, Op, Primitive},
     kernels::cpu::{attention, head_loss, product},
     ops::{Attention, HeadLoss, HeadPiece, Products},
 };
 
 /// An estimate for a graph. Each kind of kernel keeps the buffers of its largest use.
 pub fn bytes(graph: &Graph, lowering: Lowering, threads: usize) -> usize {
-    let [mut products, mut attention, mut head] = [0; 3];
+    let [mut products, mut attention, mut head, mut messages] = [0; 4];
     for node in &graph.nodes {
         let op = match &node.op {
+            Op::Primitive(Primitive::Collective(_)) => {
+                // The transport holds copies of what it sends and of what it is sent.
+                let operands = node.inputs.iter().chain(&node.outputs);
+                messages = messages.max(operands.map(|&x| graph.shape(x).bytes()).sum());
+                continue;
+            }
             Op::Primitive(_) => continue,
             Op::Coarse(op) => op,
             Op::Backward(backward) => &backward.forward,
@@ -40,5 +46,5 @@ pub fn bytes(graph: &Graph, lowering: Lowering, threads: usize) -> usize {
             head = head.max(head_loss::HeadLoss::scratch_bytes(rows, columns, threads));
         }
     }
-    products + attention + head
+    products + attention + head + messages
 }

@@ -1,0 +1,180 @@
+//! `ft plan`.
+
+use std::{fmt::Write, num::NonZeroUsize};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use console::style;
+use indicatif::HumanCount;
+
+use super::{print, settings::SettingsArgs};
+use crate::{
+    settings::Sources,
+    train::{Forecast, Request},
+};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    settings: SettingsArgs,
+
+    /// Print the plan as one JSON object
+    #[arg(long)]
+    json: bool,
+
+    /// Devices on each node. The default is what is there, or as many as the mesh needs
+    #[arg(long, value_name = "N")]
+    devices: Option<NonZeroUsize>,
+
+    /// Nodes, or TPU slices
+    #[arg(long, value_name = "N")]
+    nodes: Option<NonZeroUsize>,
+
+    /// Take the rows' lengths from the data even if it must be downloaded
+    #[arg(long)]
+    read_data: bool,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let request = Request {
+            devices: self.devices.map(NonZeroUsize::get),
+            nodes: self.nodes.map(NonZeroUsize::get),
+            read_data: self.read_data,
+        };
+        let sources = self.settings.add_to(Sources::new())?;
+        let settings = match self.read_data {
+            true => sources.resolve()?,
+            false => sources.resolve_without_data()?,
+        };
+        let forecast = Forecast::new(&settings, request)?;
+        match self.json {
+            true => print(serde_json::to_string(&forecast)? + "\n"),
+            false => print(describe(&forecast)?),
+        }
+    }
+}
+
+fn describe(plan: &Forecast) -> Result<String> {
+    let (count, size) = (
+        |n: usize| HumanCount(n as u64),
+        |bytes: usize| ByteSize(bytes as u64),
+    );
+    let (all, trainable) = (count(plan.parameters), count(plan.trainable_parameters));
+    let (longest, tokens) = (
+        count(plan.longest_example),
+        count(plan.tokens_per_step as usize),
+    );
+    let mut rows = vec![
+        (
+            "Model",
+            format!("{}, training {trainable} of {all} parameters", plan.model),
+        ),
+        (
+            "Hardware",
+            match plan.devices {
+                1 => format!("{}, in {}", plan.hardware, plan.compute_dtype),
+                devices => format!(
+                    "{devices} × {}, in {}: {}",
+                    plan.hardware, plan.compute_dtype, plan.mesh
+                ),
+            },
+        ),
+        (
+            "Rows",
+            match plan.data_was_read {
+                true => format!("up to {longest} tokens in an example"),
+                false => {
+                    format!(
+                        "taken to be {longest} tokens each, since the data was not read (see --read-data)"
+                    )
+                }
+            },
+        ),
+        (
+            "Step",
+            format!(
+                "{} rows, {tokens} tokens, {:.3e} operations",
+                count(plan.rows_per_step),
+                plan.flops_per_step
+            ),
+        ),
+        (
+            "Micro-batches",
+            format!(
+                "{} on each device, of up to {} tokens, with remat_policy={}",
+                plan.micro_batches_per_step,
+                count(plan.micro_batch_tokens),
+                plan.remat_policy
+            ),
+        ),
+    ];
+    let (memory, sent) = (plan.memory_per_device.parts, plan.collective_bytes_per_step);
+    let mut sizes = |heading, text, parts: &[(&'static str, usize)]| {
+        rows.push((heading, text));
+        let parts = parts.iter().filter(|&&(_, bytes)| bytes > 0);
+        rows.extend(parts.map(|&(name, bytes)| (name, size(bytes).to_string())));
+    };
+    sizes(
+        "Memory",
+        format!(
+            "{} on each device, of {}",
+            size(memory.total()),
+            size(plan.memory_limit)
+        ),
+        &[
+            ("  weights", memory.weights),
+            ("  gradients", memory.gradients),
+            ("  optimiser", memory.optimizer),
+            ("  activations", memory.activations),
+            ("  other", memory.other),
+            ("On the host", plan.offloaded_per_device),
+        ],
+    );
+    if sent.total > 0 {
+        sizes(
+            "Collectives",
+            format!("{} sent by each device in a step", size(sent.total)),
+            &[
+                ("  data", sent.data),
+                ("  FSDP", sent.fsdp),
+                ("  tensor", sent.tensor),
+            ],
+        );
+    }
+    let (seconds, rate) = (
+        plan.estimated_step_time,
+        plan.tokens_per_step / plan.estimated_step_time,
+    );
+    let digits = if seconds < 1.0 { 3 } else { 1 };
+    rows.push((
+        "Step time",
+        format!(
+            "{seconds:.digits$} s, or {} tokens/s (an estimate, not a measurement)",
+            count(rate as usize)
+        ),
+    ));
+
+    let mut text = String::new();
+    for (name, value) in rows {
+        writeln!(text, "{}{value}", style(format!("{name:15}")).bold())?;
+    }
+    let verdict = match (plan.fits, plan.would_fit.is_empty()) {
+        (true, _) => style("It fits.").green(),
+        (false, false) => style("It does not fit. It would with any one of these:").red(),
+        (false, true) => style(
+            "It does not fit, and no one change is enough: it needs devices with more memory.",
+        )
+        .red(),
+    };
+    writeln!(text, "\n{verdict}")?;
+    for remedy in &plan.would_fit {
+        writeln!(
+            text,
+            "  {} ({})",
+            remedy.change,
+            size(remedy.memory_per_device)
+        )?;
+    }
+    Ok(text)
+}

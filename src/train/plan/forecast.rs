@@ -1,0 +1,264 @@
+//! What `ft plan` says of a run, from its config alone.
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::{
+    Memory, Plan, Room,
+    cost::{Speed, Traffic},
+    hardware::{Chip, Described, topology},
+    remedies::{Remedy, remedies},
+    rows::Rows,
+    step_tokens,
+};
+use crate::{
+    backend::{Backend, Native},
+    comm::World,
+    graph::{Graph, Mesh},
+    hub::ModelFiles,
+    models::DecoderConfig,
+    nn::Parameter,
+    settings::Settings,
+    train::{
+        engine::{backend, devices},
+        flops::{Flops, measure_peak},
+        model::{Loader, Model, Purpose},
+        scratch,
+    },
+};
+
+/// The largest job that is planned.
+pub(super) const MOST_RANKS: usize = 1 << 20;
+
+/// What to plan for, beside the settings.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Request {
+    /// On each node or slice. Unset, those that are there, or more if the mesh needs them.
+    pub devices: Option<usize>,
+    /// Unset, `compile_topology_num_slices`.
+    pub nodes: Option<usize>,
+    /// Whether to read the data even if it must be downloaded.
+    pub read_data: bool,
+}
+
+/// The plan that training would make, and what it would cost. It loads no weights.
+#[derive(Debug, Serialize)]
+pub struct Forecast {
+    pub model: String,
+    pub parameters: usize,
+    pub trainable_parameters: usize,
+    /// One device.
+    pub hardware: String,
+    pub devices: usize,
+    pub mesh: Mesh,
+    pub compute_dtype: &'static str,
+    /// Whether the lengths are the data's. Otherwise every row is taken to have `longest_example`.
+    pub data_was_read: bool,
+    pub longest_example: usize,
+    pub rows_per_step: usize,
+    pub tokens_per_step: f64,
+    pub micro_batch_tokens: usize,
+    /// On each device.
+    pub micro_batches_per_step: usize,
+    pub remat_policy: String,
+    /// The useful operations of all devices, forward and backward.
+    pub flops_per_step: f64,
+    pub memory_per_device: Totalled,
+    /// The most that a device may take.
+    pub memory_limit: usize,
+    /// The host memory that each device's offloaded activations take.
+    pub offloaded_per_device: usize,
+    /// Sent by each device.
+    pub collective_bytes_per_step: Traffic,
+    /// In seconds. It comes from peak rates, and is no measurement.
+    pub estimated_step_time: f64,
+    pub fits: bool,
+    /// If it does not, changes of which each alone would make it.
+    pub would_fit: Vec<Remedy>,
+    /// The program of a step's last micro-batch.
+    #[serde(skip)]
+    pub program: Graph,
+}
+
+/// Memory by category, with its sum.
+#[derive(Debug, Serialize)]
+pub struct Totalled {
+    #[serde(flatten)]
+    pub parts: Memory,
+    pub total: usize,
+}
+
+/// What stays the same while settings and meshes are tried.
+pub(super) struct Planner<'a> {
+    pub files: &'a ModelFiles,
+    pub backend: &'a dyn Backend,
+    pub rows: &'a Rows,
+    pub room: Room,
+}
+
+impl Planner<'_> {
+    /// The model and its best plan, if no example is longer than this.
+    pub fn plan(&self, settings: &Settings, mesh: Mesh, longest: usize) -> Result<(Model, Plan)> {
+        let loader =
+            Loader::unadmitted(mesh, settings, self.files, Purpose::Training, self.backend)?;
+        let model = loader
+            .with_images(self.rows.train_on_images(), self.rows.images)
+            .model()?;
+        let job = settings.for_whole_job(mesh.batch_group().size);
+        let step_tokens = step_tokens(&job, mesh, longest);
+        let plan = (self.room).best(settings, &model, self.backend, longest, step_tokens)?;
+        Ok((model, plan))
+    }
+
+    pub fn fits(&self, plan: &Plan) -> bool {
+        plan.memory.total() <= self.room.limit(self.backend).bytes
+    }
+}
+
+/// The devices that a plan is for.
+struct Site {
+    backend: Box<dyn Backend>,
+    chip: Option<Chip>,
+    mesh: Mesh,
+    /// The devices in a node or a slice.
+    together: usize,
+}
+
+impl Site {
+    fn new(settings: &Settings, request: Request) -> Result<Self> {
+        let named = settings
+            .compile_topology
+            .as_deref()
+            .map(topology)
+            .transpose()?;
+        let nodes = request
+            .nodes
+            .unwrap_or(settings.compile_topology_num_slices);
+        let axes = [settings.fsdp_parallelism, settings.tensor_parallelism];
+        let [fsdp, tensor] = axes.map(|axis| axis.max(1) as usize);
+        let needed = fsdp.saturating_mul(tensor).min(MOST_RANKS);
+        let together = match (request.devices, named) {
+            (Some(count), _) | (None, Some((_, Some(count)))) => count,
+            (None, named) => {
+                let here = if named.is_some() {
+                    1
+                } else {
+                    devices(settings, None)?.count
+                };
+                // Slices share only examples, while a mesh may span nodes.
+                let spanned = request.nodes.unwrap_or(1).min(MOST_RANKS);
+                let mut counts = (here..).step_by(here);
+                counts
+                    .find(|count| (count * spanned).is_multiple_of(needed))
+                    .unwrap_or(needed)
+            }
+        };
+        let ranks = together.saturating_mul(nodes);
+        ensure!(
+            ranks <= MOST_RANKS,
+            "{ranks} devices are more than the {MOST_RANKS} that can be planned for"
+        );
+        let backend: Box<dyn Backend> = match named {
+            Some((chip, _)) => Box::new(Described::from(chip)),
+            None => {
+                let own = backend(settings, &mut World::alone())?;
+                // One device cannot compile for a mesh.
+                match own.accelerator().filter(|_| ranks > 1) {
+                    Some(device) => Box::new(Described(device)),
+                    None => own,
+                }
+            }
+        };
+        Ok(Self {
+            chip: (backend.accelerator()).and_then(|device| Chip::named_in(&device.name)),
+            mesh: settings.mesh(ranks)?,
+            backend,
+            together,
+        })
+    }
+
+    fn speed(&self, settings: &Settings, model: &Model) -> Result<Speed> {
+        let dtype = model.precision.compute;
+        let measure = || measure_peak(&mut *backend(settings, &mut World::alone())?, dtype);
+        Ok(match (self.chip, self.backend.accelerator()) {
+            (Some(chip), _) => Speed::Nominal(chip, chip.peak(dtype), self.together),
+            (None, Some(_)) => Speed::Measured(measure()?),
+            (None, None) => Speed::Cpu(measure()? / self.together as f64),
+        })
+    }
+}
+
+impl Forecast {
+    /// Plans for the hardware in `compile_topology`, or else for this machine's.
+    pub fn new(settings: &Settings, request: Request) -> Result<Self> {
+        let (site, files) = (Site::new(settings, request)?, scratch::outline(settings)?);
+        let config = DecoderConfig::from_json(&files.config()?)?;
+        // Memory is looked at before the data takes any, which a plan counts.
+        let room = Room::new(settings)?.shared_by(site.together);
+        let rows = Rows::new(settings, &config, request.read_data)?;
+        let room = room.with_tokenizer(rows.vocabulary);
+        let (mesh, backend) = (site.mesh, &*site.backend);
+        let planner = Planner {
+            files: &files,
+            backend,
+            rows: &rows,
+            room,
+        };
+        let (model, plan) = planner.plan(settings, mesh, rows.longest)?;
+
+        let replicas = mesh.batch_group().size;
+        let rows_per_step = settings.for_whole_job(replicas).batch_rows();
+        let rank_tokens = rows_per_step.div_ceil(replicas) as f64 * rows.tokens;
+        let budget = match rows.data {
+            Some(_) => plan.micro_batch_tokens,
+            None => plan.micro_batch_tokens / rows.longest * rows.longest,
+        };
+        let micro_batches = ((rank_tokens / budget as f64).ceil() as usize).max(1);
+        let (program, mut traffic) = (plan.graph(settings, &model, true)?, Traffic::default());
+        traffic.add(&plan.graph(settings, &model, false)?, micro_batches - 1);
+        traffic.add(&program, 1);
+
+        let flops_per_step = rows_per_step as f64 * rows.flops(&Flops::of(&model)?);
+        let device_flops = flops_per_step / mesh.ranks() as f64;
+        let (fits, elements) = (planner.fits(&plan), |p: &Parameter| p.shape.elements());
+        Ok(Self {
+            model: settings.model_name_or_path.clone(),
+            parameters: model.decoder.parameters.iter().map(elements).sum(),
+            trainable_parameters: model.trainable().map(elements).sum(),
+            hardware: backend.describe(),
+            devices: mesh.ranks(),
+            mesh,
+            compute_dtype: model.precision.compute.as_str(),
+            data_was_read: rows.data.is_some(),
+            longest_example: rows.longest,
+            rows_per_step,
+            tokens_per_step: (rows_per_step as f64 * rows.tokens).round(),
+            micro_batch_tokens: plan.micro_batch_tokens,
+            micro_batches_per_step: micro_batches,
+            remat_policy: plan.remat.to_string(),
+            flops_per_step,
+            memory_per_device: Totalled {
+                parts: plan.memory,
+                total: plan.memory.total(),
+            },
+            memory_limit: room.limit(backend).bytes,
+            offloaded_per_device: match backend.accelerator() {
+                Some(_) => Native::slot_bytes(&program)?.offloaded,
+                None => 0,
+            },
+            collective_bytes_per_step: traffic,
+            estimated_step_time: site.speed(settings, &model)?.step_time(
+                device_flops,
+                &program,
+                traffic,
+            ),
+            fits,
+            would_fit: if fits {
+                Vec::new()
+            } else {
+                remedies(&planner, settings, &model)
+            },
+            program,
+        })
+    }
+}

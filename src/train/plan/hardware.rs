@@ -1,0 +1,220 @@
+//! Accelerators that are named and not at hand.
+
+use anyhow::{Context, Result, bail};
+use candle_core::{DType, Tensor};
+
+use crate::{
+    backend::{Accelerator, Backend, Buckets, Feeds, Native, Probe, Program},
+    graph::{Graph, Group},
+};
+
+const GPUS_IN_A_NODE: usize = 8;
+const MOST_DEVICES: usize = 1 << 16;
+
+/// A kind of accelerator, by its nominal figures.
+#[derive(Clone, Copy, Debug)]
+pub struct Chip {
+    name: &'static str,
+    /// What a program can take of its memory.
+    gibibytes: f64,
+    /// In dense bf16 products.
+    teraflops: f64,
+    /// Gigabytes a second that it can send within its node or slice, and beyond.
+    links: [f64; 2],
+}
+
+const fn chip(name: &'static str, gibibytes: f64, teraflops: f64, links: [f64; 2]) -> Chip {
+    Chip {
+        name,
+        gibibytes,
+        teraflops,
+        links,
+    }
+}
+
+const CHIPS: [Chip; 9] = [
+    chip("l4", 21.5, 121.0, [16.0, 1.5]),
+    chip("a100", 78.0, 312.0, [300.0, 12.5]),
+    chip("h100", 78.0, 989.0, [450.0, 50.0]),
+    chip("h200", 139.0, 989.0, [450.0, 50.0]),
+    chip("b200", 177.0, 2250.0, [900.0, 50.0]),
+    chip("v4", 30.75, 275.0, [90.0, 6.25]),
+    chip("v5e", 15.75, 197.0, [90.0, 3.125]),
+    chip("v5p", 95.0, 459.0, [180.0, 6.25]),
+    chip("v6e", 31.25, 918.0, [180.0, 12.5]),
+];
+
+/// Google Cloud's machine types.
+const NODES: [(&str, &str); 5] = [
+    ("a4", "b200-8"),
+    ("a4-highgpu-8g", "b200-8"),
+    ("a3", "h100-8"),
+    ("a3-highgpu-8g", "h100-8"),
+    ("a3-ultragpu-8g", "h200-8"),
+];
+
+impl Chip {
+    /// The chip that a device's own name mentions.
+    pub fn named_in(device: &str) -> Option<Self> {
+        let device = device
+            .to_lowercase()
+            .replace("v5 lite", "v5e")
+            .replace("v6 lite", "v6e");
+        let mentioned = |chip: &Self| device.split([' ', '-']).any(|word| word == chip.name);
+        CHIPS.into_iter().find(mentioned)
+    }
+
+    fn is_tpu(self) -> bool {
+        self.name.starts_with('v')
+    }
+
+    /// Operations a second, in products of this type.
+    pub fn peak(self, dtype: DType) -> f64 {
+        // Without its matrix units a GPU is about 15 times slower. A TPU takes six bf16 passes.
+        let slowdown = match (dtype, self.is_tpu()) {
+            (DType::BF16, _) => 1.0,
+            (_, true) => 6.0,
+            (_, false) => 15.0,
+        };
+        self.teraflops * 1e12 / slowdown
+    }
+
+    /// The bytes a second that each member of a group can send, given the devices in a node or slice.
+    pub fn bandwidth(self, group: Group, together: usize) -> f64 {
+        let together = if self.is_tpu() {
+            together
+        } else {
+            together.min(GPUS_IN_A_NODE)
+        };
+        let [within, beyond] = self.links.map(|gigabytes| gigabytes * 1e9);
+        match group.size * group.stride <= together {
+            true => within,
+            // The members that are together share the crossing between their network cards.
+            false => within.min(beyond * (together / group.stride).max(1) as f64),
+        }
+    }
+}
+
+/// A value of `compile_topology`: the chip, and how many there are if it says.
+pub fn topology(name: &str) -> Result<(Chip, Option<usize>)> {
+    let lower = name.trim().to_lowercase().replace("v5litepod", "v5e");
+    let plain = lower
+        .trim_start_matches("tpu-")
+        .trim_start_matches("nvidia-");
+    let node = NODES.into_iter().find(|&(node, _)| node == plain);
+    let plain = node.map_or(plain, |(_, gpus)| gpus);
+    let (kind, count) = plain
+        .split_once('-')
+        .map_or((plain, None), |(kind, count)| (kind, Some(count)));
+    let chip = CHIPS.into_iter().find(|chip| chip.name == kind);
+    let read = |chip: Chip| {
+        let Some(count) = count else {
+            return Some((chip, None));
+        };
+        let mut sides = count.split('x');
+        let product = sides.try_fold(1_usize, |all, side| all.checked_mul(side.parse().ok()?))?;
+        // These two are named by their cores, of which a chip has two, or by their sides in chips.
+        let unit = if ["v4", "v5p"].contains(&kind) && !count.contains('x') {
+            2
+        } else {
+            1
+        };
+        let is_whole = product.is_multiple_of(unit) && (1..=MOST_DEVICES).contains(&product);
+        is_whole.then_some((chip, Some(product / unit)))
+    };
+    chip.and_then(read).with_context(|| {
+        format!(
+            "compile_topology={name} is not known: give one of {} with a count, as in h100-8 or \
+             v5e-256, or one of {}",
+            CHIPS.map(|chip| chip.name).join(", "),
+            NODES.map(|(node, _)| node).join(", ")
+        )
+    })
+}
+
+/// A backend that can only say how much memory a program would take.
+pub struct Described(pub Accelerator);
+
+impl From<Chip> for Described {
+    fn from(chip: Chip) -> Self {
+        let (name, buckets) = match chip.is_tpu() {
+            true => (format!("TPU {}", chip.name), Buckets::POWERS_OF_TWO),
+            false => (chip.name.to_uppercase(), Buckets::COARSE),
+        };
+        Self(Accelerator {
+            name,
+            free_bytes: (chip.gibibytes * f64::from(1 << 30)) as usize,
+            buckets,
+        })
+    }
+}
+
+impl Described {
+    fn absent<T>(&self) -> Result<T> {
+        bail!("the {} is only planned for", self.0.name)
+    }
+}
+
+impl Backend for Described {
+    fn describe(&self) -> String {
+        self.0.name.clone()
+    }
+
+    fn fastest_dtype(&self) -> DType {
+        DType::BF16
+    }
+
+    fn accelerator(&self) -> Option<Accelerator> {
+        Some(self.0.clone())
+    }
+
+    fn workspace_bytes(&self, graph: &Graph) -> Result<usize> {
+        Ok(Native::slot_bytes(graph)?.device)
+    }
+
+    fn put(&mut self, _: &str, _: Tensor) -> Result<()> {
+        self.absent()
+    }
+
+    fn get(&self, _: &str) -> Result<Tensor> {
+        self.absent()
+    }
+
+    fn compile(&mut self, _: Graph) -> Result<Program> {
+        self.absent()
+    }
+
+    fn run(&mut self, _: Program, _: &Feeds, _: Probe) -> Result<Vec<Tensor>> {
+        self.absent()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_topology_is_read_as_its_vendor_names_it() {
+        let read = |name| topology(name).ok().map(|(chip, count)| (chip.name, count));
+        assert_eq!(read("H100"), Some(("h100", None)));
+        assert_eq!(read("a4-highgpu-8g"), Some(("b200", Some(8))));
+        assert_eq!(read("v5e-256"), Some(("v5e", Some(256))));
+        assert_eq!(read("tpu-v5litepod-2x4"), Some(("v5e", Some(8))));
+        assert_eq!(read("v5p-128"), read("v5p-4x4x4"));
+        for name in [
+            "",
+            "h100-",
+            "h100-0",
+            "v4-3",
+            "v9-8",
+            "v5e-99999999999x99999999999",
+        ] {
+            assert_eq!(read(name), None, "{name}");
+        }
+        assert_eq!(
+            Chip::named_in("NVIDIA H100 80GB HBM3").unwrap().name,
+            "h100"
+        );
+        assert!(Chip::named_in("NVIDIA L40S").is_none());
+    }
+}

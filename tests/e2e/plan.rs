@@ -1,0 +1,182 @@
+//! `ft plan`.
+
+use serde_json::{Value, json};
+
+use crate::support::{Metrics, Sandbox};
+
+const LLAMA_125B: &str = "model_name_or_path=scratch:llama-2-base global_parameter_scale=128 \
+    max_length=2048 per_device_train_batch_size=16";
+const GEMMA_2B: &str = "model_name_or_path=google/gemma-2b max_length=2048";
+
+fn plan(sandbox: &Sandbox, settings: &str) -> Value {
+    let words = ["plan", "--json"]
+        .into_iter()
+        .chain(settings.split_whitespace());
+    serde_json::from_str(&sandbox.ft(words).succeeds().stdout).unwrap()
+}
+
+fn number(plan: &Value, path: &str) -> f64 {
+    (plan.pointer(path).and_then(Value::as_f64)).unwrap_or_else(|| panic!("no {path} in {plan}"))
+}
+
+fn state(plan: &Value) -> f64 {
+    let parts = ["weights", "gradients", "optimizer"];
+    parts
+        .map(|part| number(plan, &format!("/memory_per_device/{part}")))
+        .iter()
+        .sum()
+}
+
+#[test]
+fn a_125b_model_is_planned_for_two_slices_offline() {
+    let mesh = "fsdp_parallelism=16 tensor_parallelism=16 remat_policy=qkv_proj_offloaded";
+    let hardware = "compile_topology=v5e-256 compile_topology_num_slices=2";
+    let plan = plan(
+        &Sandbox::offline(),
+        &format!("{LLAMA_125B} {mesh} {hardware}"),
+    );
+    let parameters = 125_079_396_352_u64;
+    assert_eq!(plan["parameters"], parameters);
+    assert_eq!(plan["trainable_parameters"], parameters);
+    assert_eq!(plan["mesh"], json!({"data": 2, "fsdp": 16, "tensor": 16}));
+    assert_eq!(
+        (&plan["rows_per_step"], &plan["fits"]),
+        (&json!(512), &json!(true))
+    );
+
+    let near = |found: f64, expected: f64| {
+        assert!(
+            (found / expected - 1.0).abs() < 0.002,
+            "{found} is not {expected}"
+        )
+    };
+    // Six for each weight but the embedding's, and twelve for each query, key and width of a head.
+    let (parameters, tokens) = (parameters as f64, 512.0 * 2048.0);
+    let attention = 12.0 * 64.0 * 16384.0 * 2049.0 / 2.0;
+    near(
+        number(&plan, "/flops_per_step"),
+        tokens * (6.0 * (parameters - 32000.0 * 8192.0) + attention),
+    );
+    near(state(&plan), 16.0 * parameters / 256.0);
+    // Two slices swap half of each f32 shard, twice.
+    near(
+        number(&plan, "/collective_bytes_per_step/data"),
+        4.0 * parameters / 256.0,
+    );
+    // Each layer's queries, keys and values, in bf16.
+    let offloaded = 64.0 * 3.0 * 1024.0 * 2.0 * number(&plan, "/micro_batch_tokens");
+    near(number(&plan, "/offloaded_per_device"), offloaded);
+
+    let parts = plan["memory_per_device"].as_object().unwrap().values();
+    let sum: f64 = parts.map(|bytes| bytes.as_f64().unwrap()).sum();
+    assert_eq!(sum, 2.0 * number(&plan, "/memory_per_device/total"));
+}
+
+#[test]
+fn the_mesh_is_the_settings_whatever_the_machine_has() {
+    let sandbox = Sandbox::offline();
+    let [alone, sharded, split] = ["", "fsdp_parallelism=4", "tensor_parallelism=8 --nodes 2"]
+        .map(|mesh| plan(&sandbox, &format!("{GEMMA_2B} {mesh}")));
+    assert_eq!(alone["parameters"], 2_506_172_416_u64);
+    assert_eq!(
+        [&alone, &sharded, &split].map(|plan| &plan["devices"]),
+        [1, 4, 8]
+    );
+    assert_eq!(state(&alone), 4.0 * state(&sharded));
+    assert_eq!(alone["flops_per_step"], split["flops_per_step"]);
+
+    let refused = |settings: &str, words| {
+        sandbox
+            .ft(format!("plan {GEMMA_2B} {settings}").split_whitespace())
+            .fails_with(words);
+    };
+    refused(
+        "tensor_parallelism=3",
+        &["tensor_parallelism=3", "8 query heads"],
+    );
+    refused(
+        "compile_topology=h100-8 fsdp_parallelism=3",
+        &["fsdp_parallelism=3", "8"],
+    );
+    refused(
+        "compile_topology=h1000",
+        &["compile_topology=h1000", "h100"],
+    );
+}
+
+#[test]
+fn what_is_said_to_fit_does() {
+    let sandbox = Sandbox::offline();
+    let job = format!("{GEMMA_2B} compile_topology=l4-4");
+    let too_large = plan(&sandbox, &job);
+    assert_eq!(too_large["fits"], false);
+    let remedies = too_large["would_fit"].as_array().unwrap();
+    let changes = Vec::from_iter(
+        remedies
+            .iter()
+            .map(|remedy| remedy["change"].as_str().unwrap()),
+    );
+    assert_eq!(changes[..2], ["fsdp_parallelism=4", "use_peft=true"]);
+    for (change, remedy) in changes[..2].iter().zip(remedies) {
+        let changed = plan(&sandbox, &format!("{job} {change}"));
+        assert_eq!(changed["fits"], true);
+        assert_eq!(
+            changed["memory_per_device"]["total"],
+            remedy["memory_per_device"]
+        );
+    }
+    let text = sandbox
+        .ft(format!("plan {job}").split_whitespace())
+        .succeeds()
+        .stdout;
+    for words in [
+        "does not fit",
+        "use_peft=true",
+        "estimate",
+        "taken to be 2,048",
+    ] {
+        assert!(text.contains(words), "{text}");
+    }
+}
+
+#[test]
+fn training_makes_the_same_plan_from_the_same_data() {
+    let sandbox = Sandbox::offline().with_models();
+    for case in ["llama_lora", "paligemma2_full"] {
+        let plan = plan(&sandbox, &format!("--config cases/{case}/config.yaml"));
+        assert_eq!(plan["data_was_read"], true);
+        let log = sandbox
+            .train(case, &["max_steps=1", &format!("output_dir={case}")])
+            .succeeds()
+            .stderr;
+        let size = |path| bytesize::ByteSize(number(&plan, path) as u64);
+        for words in [
+            format!("up to {} tokens", plan["micro_batch_tokens"]),
+            format!("Memory: {}", size("/memory_per_device/total")),
+            format!("activations {}", size("/memory_per_device/activations")),
+        ] {
+            assert!(log.contains(&words), "no `{words}` in {log}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "downloads SmolLM2 from the Hub"]
+fn peak_memory_is_within_a_tenth_of_the_plan() {
+    let sandbox = Sandbox::online();
+    sandbox.write(
+        "rows.jsonl",
+        format!("{{\"input_ids\": {:?}}}\n", [9; 256]).repeat(4),
+    );
+    let job = "model_name_or_path=HuggingFaceTB/SmolLM2-135M dataset_name=rows.jsonl use_peft=true \
+        lora_target_modules=all-linear per_device_train_batch_size=2 max_steps=2 logging_steps=1";
+    let planned = number(&plan(&sandbox, job), "/memory_per_device/total");
+    sandbox
+        .ft(format!("train {job} output_dir=run").split_whitespace())
+        .succeeds();
+    let measured = number(&Metrics::read(sandbox.path("run")).train[1], "/peak_memory");
+    assert!(
+        (measured / planned - 1.0).abs() < 0.1,
+        "{measured} against {planned}"
+    );
+}
