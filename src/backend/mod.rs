@@ -6,6 +6,8 @@ pub mod cuda;
 pub mod gpu;
 pub mod harness;
 mod native;
+#[cfg_attr(not(feature = "pjrt"), path = "pjrt/absent.rs")]
+pub mod pjrt;
 mod primitives;
 mod ranks;
 mod reference;

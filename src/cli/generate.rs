@@ -18,7 +18,7 @@ pub(super) struct Args {
     /// What to answer. With none, each line of standard input is a turn of a chat
     prompt: Option<String>,
 
-    /// `key=value`: model_revision, dtype, bf16, backend, chat_template_path, eos_token, max_memory or seed
+    /// `key=value`: model_revision, dtype, bf16, backend, chat_template_path, eos_token, max_memory, compile_cache_dir or seed
     settings: Vec<String>,
 
     /// A JPEG, PNG or WebP picture to ask about; may be repeated. In a chat, so does `/image FILE`
@@ -131,7 +131,7 @@ impl Args {
 }
 
 /// The settings that bear on generating.
-const SETTINGS: [&str; 8] = [
+const SETTINGS: [&str; 9] = [
     "seed",
     "model_revision",
     "dtype",
@@ -140,6 +140,7 @@ const SETTINGS: [&str; 8] = [
     "chat_template_path",
     "eos_token",
     "max_memory",
+    "compile_cache_dir",
 ];
 
 /// The key of a word that is `key=value` or `--key`.

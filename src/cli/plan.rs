@@ -9,6 +9,7 @@ use indicatif::HumanCount;
 
 use super::{print, settings::SettingsArgs};
 use crate::{
+    backend::pjrt::Ahead,
     settings::Sources,
     train::{Forecast, Request},
 };
@@ -155,6 +156,8 @@ fn describe(plan: &Forecast) -> Result<String> {
         ),
     ));
 
+    rows.extend(plan.compiled.iter().flat_map(compiler_rows));
+
     let mut text = String::new();
     for (name, value) in rows {
         writeln!(text, "{}{value}", style(format!("{name:15}")).bold())?;
@@ -177,4 +180,47 @@ fn describe(plan: &Forecast) -> Result<String> {
         )?;
     }
     Ok(text)
+}
+
+/// What XLA's compiler says of each program.
+fn compiler_rows(ahead: &Ahead) -> Vec<(&'static str, String)> {
+    let size = |bytes: usize| ByteSize(bytes as u64);
+    let mut rows = vec![("Compiled for", ahead.compiled_for.clone())];
+    for program in &ahead.programs {
+        let figures = &program.figures;
+        let [arguments, workspace, host] = [
+            figures.argument_bytes,
+            figures.workspace_bytes(),
+            figures.host_bytes,
+        ]
+        .map(size);
+        rows.push((
+            "Program",
+            format!("{}, in {:.1} s", program.name, program.seconds),
+        ));
+        rows.push((
+            "  memory",
+            format!("{arguments} of arguments, {workspace} of temporaries, {host} on the host"),
+        ));
+        if let (Some(flops), Some(bytes)) = (figures.flops, figures.bytes_accessed) {
+            let cost = format!(
+                "{flops:.3e} operations, {} accessed (each loop counted once)",
+                size(bytes as usize)
+            );
+            rows.push(("  cost", cost));
+        }
+        rows.extend(
+            program
+                .saved
+                .iter()
+                .map(|file| ("  saved as", file.display().to_string())),
+        );
+    }
+    rows.extend(
+        ahead
+            .refusal
+            .iter()
+            .map(|refusal| ("Refused", refusal.clone())),
+    );
+    rows
 }

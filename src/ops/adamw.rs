@@ -40,6 +40,11 @@ impl Coarse for AdamW {
         };
         let [new_mean, new_variance] =
             [(mean, gradient, self.beta1), (variance, square, self.beta2)].map(blend);
+        let zero = g.constant(clip, 0.0);
+        let sound = g.less(zero, clip);
+        // The weight is made from the moments as they are kept, so that they can change in place.
+        let [new_mean, new_variance] = [(new_mean, mean), (new_variance, variance)]
+            .map(|(new, old)| g.select(sound, new, old));
 
         let unbiased = g.div(new_variance, variance_bias);
         let deviation = g.unary(Unary::Sqrt, unbiased);
@@ -51,13 +56,11 @@ impl Coarse for AdamW {
         let step = g.mul(direction, rate);
         let new_weight = g.sub(weight, step);
 
-        let zero = g.constant(clip, 0.0);
-        let sound = g.less(zero, clip);
         vec![
             g.select(sound, new_weight, weight),
             g.fill(g.shape(weight).clone(), 0.0),
-            g.select(sound, new_mean, mean),
-            g.select(sound, new_variance, variance),
+            new_mean,
+            new_variance,
         ]
     }
 }

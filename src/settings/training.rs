@@ -167,7 +167,7 @@ keys! {
             hub_revision: Option<String> = None;
         }
         "Hardware and memory" {
-            /// `auto`, `cpu`, or `reference` (plain Candle ops, for checking).
+            /// `auto`, `cpu`, `cuda`, `pjrt` (TPUs and other XLA devices) or `reference` (plain Candle ops, for checking).
             backend: Backend = Backend::Auto;
             /// Makes `backend=auto` choose the CPU.
             use_cpu: bool = false;
@@ -185,6 +185,8 @@ keys! {
             compile_topology_num_slices: usize = 1, COUNT;
             /// Flags for the TPU's compiler, which go before those in `LIBTPU_INIT_ARGS`.
             libtpu_init_args: Vec<String> = Vec::new();
+            /// Where `backend=pjrt` keeps compiled programs, and `ft plan` saves them. Unset, `~/.cache/ft/xla`.
+            compile_cache_dir: Option<PathBuf> = None;
             /// After training, log the time that each kind of op took.
             profile: bool = false;
         }
@@ -226,10 +228,11 @@ choice! {
         Cpu = "cpu",
         /// The tuned kernels for NVIDIA GPUs.
         Cuda = "cuda",
+        /// XLA, through a PJRT plugin.
+        Pjrt = "pjrt",
         /// Plain Candle ops.
         Reference = "reference",
     }
-    refused "pjrt" => "is not in this build";
 }
 
 choice! {

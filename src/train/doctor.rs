@@ -10,6 +10,7 @@ use crate::{
     backend::{
         Backend, Native, cuda,
         harness::{self, Case},
+        pjrt,
     },
     hub::Hub,
 };
@@ -71,6 +72,7 @@ pub fn doctor() -> Result<impl Iterator<Item = Finding>> {
         ),
         ("products", products.into()),
         ("GPUs", gpus),
+        ("TPUs", pjrt::describe_host()),
     ];
     let hub = std::iter::once_with(|| Hub::from_env().describe_access());
     let facts = (facts.into_iter().map(|(subject, fact)| (subject, Ok(fact))))

@@ -11,6 +11,7 @@ use super::{
     plan::free_memory,
     profile::Profile,
     programs::{self, Task},
+    xla,
 };
 use crate::{
     backend::{Backend, Feeds, Native, Probe, Program, Reference},
@@ -31,7 +32,8 @@ pub struct Devices {
 
 /// The devices of the backend that the settings name. `asked` is the value of `--devices`.
 pub fn devices(settings: &Settings, asked: Option<usize>) -> Result<Devices> {
-    Ok(match settings.backend {
+    Ok(match xla::choice(settings) {
+        settings::Backend::Pjrt => xla::devices(asked),
         _ if gpu::is_chosen(settings) => gpu::devices(asked)?,
         _ => Devices {
             count: asked.unwrap_or(1),
@@ -42,7 +44,8 @@ pub fn devices(settings: &Settings, asked: Option<usize>) -> Result<Devices> {
 
 /// This rank's backend. It may renumber the ranks, so it is made before anything uses their numbers.
 pub fn backend(settings: &Settings, world: &mut World) -> Result<Box<dyn Backend>> {
-    Ok(match settings.backend {
+    Ok(match xla::choice(settings) {
+        settings::Backend::Pjrt => xla::backend(settings, world)?,
         _ if gpu::is_chosen(settings) => gpu::backend(settings, world)?,
         settings::Backend::Reference => {
             Box::new(Reference::new(Device::Cpu).in_world(world.clone()))

@@ -46,6 +46,20 @@ impl AddAssign for Score {
     }
 }
 
+/// The optimiser that the settings describe.
+pub fn optimizer(settings: &Settings) -> Optimizer {
+    let adamw = AdamW {
+        beta1: settings.adam_beta1,
+        beta2: settings.adam_beta2,
+        epsilon: settings.adam_epsilon,
+        weight_decay: settings.weight_decay,
+    };
+    Optimizer {
+        adamw,
+        max_norm: Some(settings.max_grad_norm).filter(|&norm| norm > 0.0),
+    }
+}
+
 /// A model with its optimiser.
 pub struct Learner {
     pub engine: Engine,
@@ -58,16 +72,7 @@ pub struct Learner {
 
 impl Learner {
     pub fn new(mut engine: Engine, settings: &Settings, plan: Plan) -> Result<Self> {
-        let adamw = AdamW {
-            beta1: settings.adam_beta1,
-            beta2: settings.adam_beta2,
-            epsilon: settings.adam_epsilon,
-            weight_decay: settings.weight_decay,
-        };
-        let optimizer = Optimizer {
-            adamw,
-            max_norm: Some(settings.max_grad_norm).filter(|&norm| norm > 0.0),
-        };
+        let optimizer = optimizer(settings);
         for parameter in engine.model.trainable() {
             for name in Optimizer::state_names(parameter) {
                 engine

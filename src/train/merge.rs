@@ -19,6 +19,14 @@ use crate::{
     settings::Settings,
 };
 
+/// An export needs no accelerator, and one host of a TPU slice could not open its own alone.
+fn on_the_cpu() -> Settings {
+    Settings {
+        backend: crate::settings::Backend::Cpu,
+        ..Settings::default()
+    }
+}
+
 /// A model and its parameters, in types that round none of them.
 pub struct Loaded {
     model: Model,
@@ -30,7 +38,7 @@ impl Loaded {
     pub fn open(files: &ModelFiles) -> Result<Self> {
         let settings = Settings {
             bf16: Some(false),
-            ..Settings::default()
+            ..on_the_cpu()
         };
         let backend = backend(&settings, &mut World::alone())?;
         let (model, stored) =
@@ -63,7 +71,7 @@ impl Loaded {
 
     /// The logits, computed in f32, that follow each token.
     pub fn logits(self, prompt: &Prompt) -> Result<Tensor> {
-        let backend = backend(&Settings::default(), &mut World::alone())?;
+        let backend = backend(&on_the_cpu(), &mut World::alone())?;
         Engine::new(self.model, backend, self.parameters)?.logits(prompt.clone())
     }
 

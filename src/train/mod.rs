@@ -36,6 +36,7 @@ mod tests;
 mod trace;
 mod trainer;
 mod training;
+mod xla;
 
 pub use crate::report::Sample;
 pub use debug::DEBUG_CONTEXT;

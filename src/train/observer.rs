@@ -14,6 +14,7 @@ use super::{
     model::Model,
     plan::Plan,
     profile::Profile,
+    xla,
 };
 pub use crate::report::Phase;
 use crate::{
@@ -285,8 +286,9 @@ impl Run<'_> {
         let dtype = model.precision.compute;
         let eval = data.eval.iter().map(|eval| ("held-out", eval));
         let splits = [("training", &data.train)].into_iter().chain(eval);
-        let peak_flops = match settings.backend {
-            Backend::Reference => None,
+        let peak_flops = match xla::choice(settings) {
+            // A TPU admits only one client.
+            Backend::Reference | Backend::Pjrt => None,
             // On a backend of its own, so that the run's holds nothing for it.
             _ => Some(
                 measure_peak(&mut *backend(settings, &mut World::alone())?, dtype)?

@@ -27,3 +27,5 @@ pub mod support;
 mod training;
 mod vision;
 mod watching;
+#[cfg(feature = "pjrt")]
+mod xla;

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::{
-    Memory, Plan, Room,
+    Memory, Plan, Room, ahead,
     cost::{Speed, Traffic},
     hardware::{Chip, Described, topology},
     remedies::{Remedy, remedies},
@@ -12,7 +12,7 @@ use super::{
     step_tokens,
 };
 use crate::{
-    backend::{Backend, Native},
+    backend::{Backend, Native, pjrt::Ahead},
     comm::World,
     graph::{Graph, Mesh},
     hub::ModelFiles,
@@ -75,6 +75,9 @@ pub struct Forecast {
     pub fits: bool,
     /// If it does not, changes of which each alone would make it.
     pub would_fit: Vec<Remedy>,
+    /// What XLA's compiler says, under `backend=pjrt` with a `compile_topology`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compiled: Option<Ahead>,
     /// The program of a step's last micro-batch.
     #[serde(skip)]
     pub program: Graph,
@@ -220,7 +223,13 @@ impl Forecast {
 
         let flops_per_step = rows_per_step as f64 * rows.flops(&Flops::of(&model)?);
         let device_flops = flops_per_step / mesh.ranks() as f64;
-        let (fits, elements) = (planner.fits(&plan), |p: &Parameter| p.shape.elements());
+        let compiled = ahead::compile(settings, site.together, &model, &plan, micro_batches)?;
+        let is_refused = compiled
+            .as_ref()
+            .is_some_and(|ahead| ahead.refusal.is_some());
+        let (fits, elements) = (planner.fits(&plan) && !is_refused, |p: &Parameter| {
+            p.shape.elements()
+        });
         Ok(Self {
             model: settings.model_name_or_path.clone(),
             parameters: model.decoder.parameters.iter().map(elements).sum(),
@@ -258,6 +267,7 @@ impl Forecast {
             } else {
                 remedies(&planner, settings, &model)
             },
+            compiled,
             program,
         })
     }

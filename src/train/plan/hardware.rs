@@ -14,7 +14,7 @@ const MOST_DEVICES: usize = 1 << 16;
 /// A kind of accelerator, by its nominal figures.
 #[derive(Clone, Copy, Debug)]
 pub struct Chip {
-    name: &'static str,
+    pub name: &'static str,
     /// What a program can take of its memory.
     gibibytes: f64,
     /// In dense bf16 products.

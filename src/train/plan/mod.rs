@@ -2,6 +2,7 @@
 //!
 //! Training and `ft plan` make the same [`Plan`]. The latter's [`Forecast`] adds what it will cost.
 
+mod ahead;
 mod cost;
 mod forecast;
 mod hardware;

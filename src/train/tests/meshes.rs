@@ -36,19 +36,21 @@ pub fn mesh([data, fsdp, tensor]: [usize; 3]) -> Mesh {
 }
 
 #[derive(Clone)]
-struct Case {
-    config: Value,
+pub struct Case {
+    pub config: Value,
     method: Method,
-    dtype: DType,
+    pub dtype: DType,
     remat: RematPolicy,
-    runner: Runner,
+    pub runner: Runner,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Runner {
+pub enum Runner {
     Native,
     Reference,
     EmulatedGpu,
+    #[cfg(feature = "pjrt")]
+    Xla,
 }
 
 /// What a rank has after a step.
@@ -63,7 +65,7 @@ struct Stepped {
 }
 
 impl Case {
-    fn of(family: &str) -> Self {
+    pub fn of(family: &str) -> Self {
         Self {
             config: read_json(&fixture(family).join("config.json")).unwrap(),
             method: Method::Full,
@@ -73,13 +75,13 @@ impl Case {
         }
     }
 
-    fn with(mut self, key: &str, number: usize) -> Self {
+    pub fn with(mut self, key: &str, number: usize) -> Self {
         self.config[key] = json!(number);
         self
     }
 
     /// With an adapter on every linear layer, the head too, and dropout.
-    fn adapted(self) -> Self {
+    pub fn adapted(self) -> Self {
         let lora = LoraConfig {
             targets: Modules::from_setting(&[r".*(_proj|fc\d|lm_head|linear)"]).unwrap(),
             rank: 3,
@@ -90,11 +92,11 @@ impl Case {
         Self { method, ..self }
     }
 
-    fn under(self, remat: RematPolicy) -> Self {
+    pub fn under(self, remat: RematPolicy) -> Self {
         Self { remat, ..self }
     }
 
-    fn model(&self, mesh: Mesh) -> Model {
+    pub fn model(&self, mesh: Mesh) -> Model {
         let config = DecoderConfig::from_json(&self.config).unwrap();
         Model {
             most_images: config.vision.is_some().into(),
@@ -109,7 +111,7 @@ impl Case {
         }
     }
 
-    fn engine(&self, mesh: Mesh, world: World) -> anyhow::Result<Engine> {
+    pub fn engine(&self, mesh: Mesh, world: World) -> anyhow::Result<Engine> {
         let model = self.model(mesh);
         let mut state = Vec::new();
         for parameter in &model.decoder.parameters {
@@ -141,6 +143,10 @@ impl Case {
                 }));
                 Box::new(Gpu::new(emulator, rank))
             }
+            #[cfg(feature = "pjrt")]
+            Runner::Xla => {
+                crate::backend::pjrt::open(&Default::default(), mesh, 8 << 30, &mut { world })?
+            }
             Runner::Reference => Box::new(Reference::new(Device::Cpu).in_world(world)),
             Runner::Native => {
                 Box::new(Native::with(product::Engine::best(Float::Bf16), 1)?.in_world(world))
@@ -151,7 +157,7 @@ impl Case {
         Ok(engine)
     }
 
-    fn task(&self, last: bool) -> Task {
+    pub fn task(&self, last: bool) -> Task {
         Task::Accumulate {
             smoothing: 0.1,
             remat: self.remat,
@@ -201,7 +207,7 @@ impl Case {
     }
 
     /// Requires each mesh to take the step that one rank takes.
-    fn check(&self, meshes: &[[usize; 3]]) {
+    pub fn check(&self, meshes: &[[usize; 3]]) {
         let tolerance = if self.dtype == DType::F32 { 2e-5 } else { 5e-2 };
         let native = Self {
             runner: Runner::Native,
@@ -258,7 +264,7 @@ impl Case {
 }
 
 /// The micro-batch of this number: one sequence, after this many tokens in a cache.
-fn micro_batch(model: &Model, number: usize, earlier: u32) -> anyhow::Result<(Size, Feeds)> {
+pub fn micro_batch(model: &Model, number: usize, earlier: u32) -> anyhow::Result<(Size, Feeds)> {
     let mut random = ChaCha8Rng::seed_from_u64(number as u64);
     let config = &model.decoder.config;
     let mut draw = |special: u32| -> Vec<u32> {

@@ -5,6 +5,8 @@ mod programs;
 mod sight;
 mod transfers;
 mod vision;
+#[cfg(feature = "pjrt")]
+mod xla;
 
 use std::{collections::HashMap, fs, path::PathBuf};
 

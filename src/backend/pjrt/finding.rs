@@ -1,0 +1,172 @@
+//! Finds the plugin. Away from a TPU, libtpu waits for a cloud's metadata server, so it is looked
+//! for only on a TPU host or to compile for one.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+
+use super::{Options, api::Plugin};
+
+const VARIABLES: [&str; 2] = ["PJRT_LIBRARY_PATH", "TPU_LIBRARY_PATH"];
+const GOOGLE: &str = "0x1ae0";
+/// The PCI ids of v4, v5p, v5e, v6e and TPU7x.
+const CHIPS: [&str; 5] = ["0x005e", "0x0062", "0x0063", "0x006f", "0x0076"];
+
+/// The number of TPU chips on this host.
+pub fn tpu_chips() -> usize {
+    chips_on(Path::new("/sys/bus/pci/devices"))
+}
+
+fn chips_on(bus: &Path) -> usize {
+    let is_chip = |device: &fs::DirEntry| {
+        let id = |file| fs::read_to_string(device.path().join(file)).unwrap_or_default();
+        id("vendor").trim() == GOOGLE && CHIPS.contains(&id("device").trim())
+    };
+    fs::read_dir(bus)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(is_chip)
+        .count()
+}
+
+/// A line for `ft doctor`. It loads nothing.
+pub fn describe_host() -> String {
+    let chips = tpu_chips();
+    match locate(chips > 0) {
+        Some((path, source)) => format!(
+            "{chips} chips; the PJRT plugin is {}, {source}",
+            path.display()
+        ),
+        None => format!("{chips} chips, and no PJRT plugin"),
+    }
+}
+
+/// The file that a variable names or else, if it is wanted, libtpu. Also says which.
+fn locate(wants_libtpu: bool) -> Option<(PathBuf, String)> {
+    let named = VARIABLES.into_iter().find_map(|variable| {
+        let path = env::var_os(variable).filter(|path| !path.is_empty())?;
+        Some((path.into(), format!("which {variable} names")))
+    });
+    let installed = || wants_libtpu.then(|| libtpu_under(&prefixes()))?;
+    named.or_else(|| Some((installed()?, "the libtpu that was found".into())))
+}
+
+/// Loads the plugin. libtpu is wanted if there is a TPU, or one is to be compiled for.
+pub fn plugin(options: &Options, describes_tpu: bool) -> Result<&'static Plugin> {
+    let is_tpu_host = tpu_chips() > 0;
+    let (path, source) = locate(is_tpu_host || describes_tpu).context(
+        "backend=pjrt needs a plugin. For TPUs, `pip install libtpu` and set TPU_LIBRARY_PATH to its libtpu.so. \
+         For the CPU, `pip install xla-cpu-pjrt` and set PJRT_LIBRARY_PATH to its xla_cpu_pjrt.so",
+    )?;
+    let variables = variables(options, is_tpu_host, |name| env::var(name).ok());
+    Plugin::load(&path, &variables)
+        .with_context(|| format!("cannot load the PJRT plugin {}, {source}", path.display()))
+}
+
+/// What to set before a plugin is loaded, given what is set.
+fn variables(
+    options: &Options,
+    is_tpu_host: bool,
+    given: impl Fn(&str) -> Option<String>,
+) -> Vec<(&'static str, String)> {
+    let mut variables = Vec::new();
+    if !is_tpu_host {
+        variables.push(("TPU_SKIP_MDS_QUERY", "1".into()));
+    }
+    if !options.libtpu_init_args.is_empty() {
+        let flags = options
+            .libtpu_init_args
+            .iter()
+            .cloned()
+            .chain(given("LIBTPU_INIT_ARGS"));
+        variables.push(("LIBTPU_INIT_ARGS", Vec::from_iter(flags).join(" ")));
+    }
+    variables
+}
+
+/// Where pip installs, nearest first.
+fn prefixes() -> Vec<PathBuf> {
+    let active = ["VIRTUAL_ENV", "CONDA_PREFIX"]
+        .into_iter()
+        .filter_map(env::var_os)
+        .map(PathBuf::from);
+    let own = env::home_dir().map(|home| home.join(".local"));
+    active
+        .chain(own)
+        .chain(["/usr/local", "/usr"].map(PathBuf::from))
+        .collect()
+}
+
+fn libtpu_under(prefixes: &[PathBuf]) -> Option<PathBuf> {
+    prefixes.iter().find_map(|prefix| {
+        let prefix = glob::Pattern::escape(prefix.to_str()?);
+        let places = ["lib/python3*/*-packages/libtpu", "lib"].into_iter();
+        places
+            .filter_map(|place| glob::glob(&format!("{prefix}/{place}/libtpu.so")).ok())
+            .flatten()
+            .flatten()
+            .next()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn write(path: PathBuf, text: &str) {
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    #[test]
+    fn only_googles_accelerators_make_a_tpu_host() {
+        let bus = tempfile::tempdir().unwrap();
+        // Every Google Cloud machine has the second, its network card.
+        let devices = [
+            (GOOGLE, "0x0063"),
+            (GOOGLE, "0x0042"),
+            ("0x10de", "0x0063"),
+            (GOOGLE, "0x0063"),
+        ];
+        for (slot, (vendor, device)) in devices.into_iter().enumerate() {
+            write(
+                bus.path().join(format!("{slot}/vendor")),
+                &format!("{vendor}\n"),
+            );
+            write(
+                bus.path().join(format!("{slot}/device")),
+                &format!("{device}\n"),
+            );
+        }
+        assert_eq!(chips_on(bus.path()), 2);
+        assert_eq!(chips_on(&bus.path().join("absent")), 0);
+    }
+
+    #[test]
+    fn libtpu_is_found_in_the_nearest_environment_that_has_it() {
+        let root = tempfile::tempdir().unwrap();
+        let prefixes = ["empty", "a [venv]", "system"].map(|name| root.path().join(name));
+        let library = prefixes[1].join("lib/python3.12/site-packages/libtpu/libtpu.so");
+        write(library.clone(), "");
+        write(prefixes[2].join("lib/libtpu.so"), "");
+        assert_eq!(libtpu_under(&prefixes), Some(library));
+        assert_eq!(libtpu_under(&prefixes[..1]), None);
+    }
+
+    #[test]
+    fn the_users_flags_come_last_and_only_a_tpu_host_asks_for_metadata() {
+        let options = Options {
+            libtpu_init_args: vec!["--a=true".into(), "--b=true".into()],
+            cache: None,
+        };
+        let given = |name: &str| (name == "LIBTPU_INIT_ARGS").then(|| "--a=false".to_owned());
+        let skip = ("TPU_SKIP_MDS_QUERY", "1".to_owned());
+        let on_tpu = variables(&options, true, given);
+        assert!(on_tpu.contains(&("LIBTPU_INIT_ARGS", "--a=true --b=true --a=false".into())));
+        assert!(!on_tpu.contains(&skip) && variables(&options, false, given).contains(&skip));
+    }
+}

@@ -1,0 +1,145 @@
+//! Lays a mesh over devices by how they are wired.
+
+use super::api::Description;
+use crate::graph::Mesh;
+
+const AXES: [[usize; 3]; 6] = [
+    [0, 1, 2],
+    [1, 0, 2],
+    [0, 2, 1],
+    [2, 0, 1],
+    [1, 2, 0],
+    [2, 1, 0],
+];
+
+/// For each rank, the place of its device in the list. The first device stays rank 0.
+///
+/// Slices come one after another, so that only the data axis crosses between them. Within one, the
+/// torus's axes are taken in the order that gives the tensor axis, and then FSDP, whole rings.
+pub fn order(devices: &[Description], mesh: Mesh) -> Vec<usize> {
+    let extent = |place: &dyn Fn(&Description) -> i64| {
+        let places = devices.iter().map(place);
+        places.clone().max().unwrap_or(0) - places.min().unwrap_or(0) + 1
+    };
+    let (slices, cores) = (
+        extent(&|device| device.slice),
+        extent(&|device| device.core),
+    );
+    let sides = [0, 1, 2].map(|axis| extent(&|device| device.coords[axis]));
+    let misfit = |axes: &[usize; 3]| {
+        let sizes = [0, 1, 2, 3].map(|count| {
+            cores
+                * axes[..count]
+                    .iter()
+                    .map(|&axis| sides[axis])
+                    .product::<i64>()
+        });
+        [mesh.tensor, mesh.model_group().size]
+            .map(|size| size > 1 && !sizes.contains(&(size as i64)))
+    };
+    let axes = AXES.into_iter().min_by_key(misfit).unwrap_or(AXES[0]);
+
+    let mut order = Vec::from_iter(0..devices.len());
+    order.sort_by_key(|&place| {
+        // A ring may start anywhere, so each is counted from the first device.
+        let (device, first) = (&devices[place], &devices[0]);
+        let [x, y, z] =
+            axes.map(|axis| (device.coords[axis] - first.coords[axis]).rem_euclid(sides[axis]));
+        let slice = (device.slice - first.slice).rem_euclid(slices);
+        (slice, z, y, x, (device.core - first.core).rem_euclid(cores))
+    });
+    order
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::graph::Group;
+
+    /// Slices of hosts with 2 × 2 chips each, listed host by host.
+    fn pods(slices: i64, [width, depth, height]: [i64; 3]) -> Vec<Description> {
+        let device = |id: i64| {
+            let (chip, host) = (id % 4, id / 4 % (width * depth * height / 4));
+            let [x, y, z] = [
+                host % (width / 2),
+                host / (width / 2) % (depth / 2),
+                host / (width * depth / 4),
+            ];
+            let coords = [2 * x + chip % 2, 2 * y + chip / 2, z];
+            Description {
+                id,
+                slice: id / (width * depth * height),
+                coords,
+                ..Description::default()
+            }
+        };
+        (0..slices * width * depth * height).map(device).collect()
+    }
+
+    /// How many slices, and places along each axis, every group of this kind spans.
+    fn spans(devices: &[Description], mesh: Mesh, group: Group) -> [usize; 4] {
+        let order = order(devices, mesh);
+        assert_eq!(order[0], 0);
+        let span = |rank: usize| {
+            let members = group.members(rank).map(|rank| &devices[order[rank]]);
+            let places = members.map(|device| {
+                [
+                    device.slice,
+                    device.coords[0],
+                    device.coords[1],
+                    device.coords[2],
+                ]
+            });
+            [0, 1, 2, 3].map(|axis| {
+                HashSet::<i64>::from_iter(places.clone().map(|place| place[axis])).len()
+            })
+        };
+        assert!((0..devices.len()).all(|rank| span(rank) == span(0)));
+        span(0)
+    }
+
+    #[test]
+    fn each_axis_of_the_mesh_is_one_of_the_hardware() {
+        let (mut devices, mesh) = (
+            pods(2, [16, 16, 1]),
+            Mesh {
+                data: 2,
+                fsdp: 16,
+                tensor: 16,
+            },
+        );
+        for _ in 0..2 {
+            assert_eq!(spans(&devices, mesh, mesh.tensor_group()), [1, 16, 1, 1]);
+            assert_eq!(spans(&devices, mesh, mesh.fsdp_group()), [1, 1, 16, 1]);
+            assert_eq!(spans(&devices, mesh, mesh.data_group()), [2, 1, 1, 1]);
+            // The first host need not be at the origin.
+            devices.rotate_left(300);
+        }
+    }
+
+    #[test]
+    fn the_tensor_axis_takes_the_side_of_its_own_length() {
+        let (devices, mesh) = (
+            pods(1, [4, 4, 8]),
+            Mesh {
+                data: 1,
+                fsdp: 16,
+                tensor: 8,
+            },
+        );
+        assert_eq!(spans(&devices, mesh, mesh.tensor_group()), [1, 1, 1, 8]);
+        assert_eq!(spans(&devices, mesh, mesh.fsdp_group()), [1, 4, 4, 1]);
+    }
+
+    #[test]
+    fn devices_without_coordinates_keep_their_order() {
+        let mesh = Mesh {
+            data: 2,
+            fsdp: 1,
+            tensor: 2,
+        };
+        assert_eq!(order(&vec![Description::default(); 4], mesh), [0, 1, 2, 3]);
+    }
+}

@@ -1,0 +1,149 @@
+//! Models that are deep enough for loops, through XLA against the native backend.
+
+use candle_core::DType;
+use serde_json::json;
+
+use super::meshes::{Case, Runner, mesh, micro_batch};
+use crate::{
+    backend::{NonFinite, Probe, pjrt},
+    comm::World,
+    graph::Mesh,
+    optim::Optimizer,
+    settings::RematPolicy,
+    train::{
+        micro_batch::Size,
+        programs::{self, Task},
+    },
+};
+
+fn on_xla(family: &str, layers: usize) -> Case {
+    let mut case = Case::of(family);
+    case.runner = Runner::Xla;
+    let Some(text) = case.config.get_mut("text_config") else {
+        return case.with("num_hidden_layers", layers);
+    };
+    let kinds = ["sliding_attention", "full_attention"].into_iter().cycle();
+    text["layer_types"] = Vec::from_iter(kinds.take(layers)).into();
+    text["num_hidden_layers"] = json!(layers);
+    case.config["vision_config"]["num_hidden_layers"] = json!(layers);
+    case
+}
+
+/// The StableHLO of a case's programs on a TPU: accumulate, evaluate and update.
+fn programs(case: &Case, mesh: Mesh) -> [String; 3] {
+    let model = case.model(mesh);
+    let size = Size {
+        targets: 16,
+        ..Size::new(32, model.most_images)
+    };
+    let graph = |task| programs::graph(&model, task, &model.pass(task, size, 32, None));
+    let adamw = crate::ops::AdamW {
+        beta1: 0.9,
+        beta2: 0.9,
+        epsilon: 1e-8,
+        weight_decay: 0.1,
+    };
+    let update = Optimizer {
+        adamw,
+        max_norm: None,
+    }
+    .graph(model.trainable(), mesh);
+    [
+        graph(case.task(true)),
+        graph(Task::Evaluate { smoothing: 0.0 }),
+        update,
+    ]
+    .map(|graph| pjrt::stablehlo(&graph.unwrap(), "tpu").unwrap())
+}
+
+/// Gemma's layers differ in window and rotary table, and each adapter's dropout in its salt.
+#[test]
+fn a_deeper_model_is_no_longer_a_program() {
+    use RematPolicy::*;
+    for (family, is_adapted, remat, axes) in [
+        ("llama", false, None, [1, 1, 1]),
+        ("llama", false, QkvProjOffloaded, [2, 2, 2]),
+        ("llama", true, Minimal, [1, 2, 3]),
+        ("gemma3_text", true, Full, [2, 1, 1]),
+        ("paligemma2", false, SaveQkvProj, [2, 2, 2]),
+        ("paligemma2", true, None, [1, 1, 1]),
+    ] {
+        let [shallow, deep] = [6, 12].map(|layers| {
+            let case = on_xla(family, layers).under(remat);
+            let case = if is_adapted { case.adapted() } else { case };
+            let work = |text: String| {
+                ["dot_general", "all_reduce", "sqrt", "concatenate"]
+                    .map(|op| text.matches(op).count())
+            };
+            programs(&case, mesh(axes)).map(work)
+        });
+        assert_eq!(shallow, deep, "{family} under {remat:?} on {axes:?}");
+    }
+}
+
+#[test]
+fn a_block_outside_the_loop_recomputes_behind_a_barrier_and_offloads_to_the_host() {
+    let [accumulate, ..] = programs(
+        &on_xla("llama", 6).under(RematPolicy::QkvProjOffloaded),
+        Mesh::ALONE,
+    );
+    // Q, K and V, in the loop and in the last block.
+    assert_eq!(accumulate.matches("\"pinned_host\"").count(), 6);
+    assert_eq!(accumulate.matches("optimization_barrier").count(), 1);
+}
+
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn loops_take_the_native_backends_step() {
+    on_xla("gemma3_text", 5).adapted().check(&[[1, 1, 1]]);
+    on_xla("llama", 4)
+        .under(RematPolicy::QkvProjOffloaded)
+        .check(&[[2, 2, 2]]);
+}
+
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn loops_take_the_native_backends_step_with_pictures() {
+    on_xla("paligemma2", 4)
+        .under(RematPolicy::Full)
+        .check(&[[2, 1, 1]]);
+}
+
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn bf16_takes_the_native_backends_step() {
+    let mut case = on_xla("gemma2", 2);
+    case.dtype = DType::BF16;
+    case.check(&[[1, 2, 2]]);
+}
+
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn the_first_op_with_a_nan_is_named_though_it_is_in_a_loop() {
+    let case = on_xla("llama", 5);
+    let mut engine = case.engine(Mesh::ALONE, World::alone()).unwrap();
+    let (size, feeds) = micro_batch(&engine.model, 0, 0).unwrap();
+    let program = engine
+        .program(Task::Evaluate { smoothing: 0.0 }, size)
+        .unwrap();
+    assert_eq!(
+        engine
+            .backend
+            .run(program, &feeds, Probe::NonFinite)
+            .unwrap()
+            .len(),
+        2
+    );
+
+    let name = "model.layers.2.mlp.up_proj.weight";
+    let damaged = (engine.backend.get(name).unwrap() * f64::NAN).unwrap();
+    engine.backend.put(name, damaged).unwrap();
+    let error = engine
+        .backend
+        .run(program, &feeds, Probe::NonFinite)
+        .unwrap_err();
+    assert_eq!(
+        error.downcast::<NonFinite>().unwrap().0,
+        "Products in model.layers.2.mlp.up_proj"
+    );
+}

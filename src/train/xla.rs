@@ -1,0 +1,46 @@
+//! The PJRT backend, as the settings describe it.
+
+use anyhow::Result;
+
+use super::{engine::Devices, plan::free_memory};
+use crate::{
+    backend::{
+        Backend,
+        pjrt::{self, Options},
+    },
+    comm::World,
+    settings::{self, Settings},
+};
+
+/// The `backend` setting, with `auto` as `pjrt` on a TPU host.
+pub fn choice(settings: &Settings) -> settings::Backend {
+    match settings.backend {
+        settings::Backend::Auto if pjrt::tpu_chips() > 0 => settings::Backend::Pjrt,
+        named => named,
+    }
+}
+
+/// A slice's client cannot start before its hosts have met, so the chips are counted on the bus.
+pub fn devices(asked: Option<usize>) -> Devices {
+    Devices {
+        count: asked.unwrap_or(pjrt::tpu_chips().max(1)),
+        share_a_process: true,
+    }
+}
+
+pub fn backend(settings: &Settings, world: &mut World) -> Result<Box<dyn Backend>> {
+    // Only the layout of several ranks depends on the mesh, and one rank may generate from any run's settings.
+    let mesh = match world.size() {
+        1 => Default::default(),
+        ranks => settings.mesh(ranks)?,
+    };
+    pjrt::open(&options(settings), mesh, free_memory()?, world)
+}
+
+pub fn options(settings: &Settings) -> Options {
+    let usual = || Some(dirs::cache_dir()?.join("ft/xla"));
+    Options {
+        cache: settings.compile_cache_dir.clone().or_else(usual),
+        libtpu_init_args: settings.libtpu_init_args.clone(),
+    }
+}
