@@ -6,6 +6,7 @@ use candle_core::{DType, Tensor};
 use crate::{
     backend::{Accelerator, Backend, Buckets, Feeds, Native, Probe, Program},
     graph::{Graph, Group},
+    ops::Products,
 };
 
 const GPUS_IN_A_NODE: usize = 8;
@@ -169,7 +170,9 @@ impl Backend for Described {
     }
 
     fn workspace_bytes(&self, graph: &Graph) -> Result<usize> {
-        Ok(Native::slot_bytes(graph)?.device)
+        let is_tpu = Chip::named_in(&self.0.name).is_some_and(Chip::is_tpu);
+        let copies = if is_tpu { 0 } else { rounded_weights(graph) };
+        Ok(Native::slot_bytes(graph)?.device + copies)
     }
 
     fn put(&mut self, _: &str, _: Tensor) -> Result<()> {
@@ -187,6 +190,21 @@ impl Backend for Described {
     fn run(&mut self, _: Program, _: &Feeds, _: Probe) -> Result<Vec<Tensor>> {
         self.absent()
     }
+}
+
+/// The bytes of the bf16 copies that a GPU keeps of the f32 weights in its products.
+fn rounded_weights(graph: &Graph) -> usize {
+    let mut is_rounded = vec![false; graph.value_count()];
+    for node in &graph.nodes {
+        let products = node.op.as_coarse::<Products>();
+        let terms = products.filter(|op| op.precision == DType::BF16);
+        let factors = &node.inputs[..terms.map_or(0, |op| 2 * op.transposed.len())];
+        (factors.iter()).for_each(|factor| is_rounded[factor.index()] = true);
+    }
+    let weights = (graph.state.iter()).filter(|input| is_rounded[input.value.index()]);
+    let shapes = weights.map(|input| graph.shape(input.value));
+    let wide = shapes.filter(|shape| shape.dtype == DType::F32);
+    wide.map(|shape| shape.bytes() / 2).sum()
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use super::{
     programs::{lora, model, one_thread},
 };
 use crate::{
-    backend::Backend,
+    backend::{Backend, Native},
     graph::{CollectiveKind, Graph, Node, Op, Phase, Primitive},
     nn::Method,
     passes::{MemoryPlan, awaited_at, schedule},
@@ -121,8 +121,7 @@ fn data_parallelism_sums_each_gradient_once_a_step_in_place_and_a_block_at_a_tim
         Vec::from_iter(sizes),
         [&[2][..], &[9; LAYERS], &[1]].concat()
     );
-    let [earlier, last] =
-        [earlier, last].map(|graph| one_thread().workspace_bytes(&graph).unwrap());
+    let [earlier, last] = [earlier, last].map(|graph| Native::slot_bytes(&graph).unwrap().device);
     assert_eq!(earlier, last);
 }
 
