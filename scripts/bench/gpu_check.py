@@ -43,7 +43,7 @@ class Checks:
     def run(self, *command: str, **variables: str) -> str:
         """Gives the standard output of a command that succeeded on the kernels it was meant to use."""
         ended = subprocess.run(
-            command, cwd=self.work, env=os.environ | variables, capture_output=True, text=True, timeout=240
+            command, cwd=self.work, env=os.environ | variables, capture_output=True, text=True, timeout=90
         )
         if ended.returncode or "fell back" in ended.stderr:
             raise RuntimeError(f"{' '.join(command)}\n{ended.stdout[-3000:]}{ended.stderr[-3000:]}")
@@ -145,24 +145,27 @@ class Checks:
         return f"{worst_difference(case, run)}, as two nodes on one device"
 
     def sanitizer(self) -> Iterator[Check]:
-        def is_clean(tool: str) -> str:
-            self.run("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", self.ft, "doctor")
-            return "clean on every kernel's trials"
+        def is_clean(tool: str, *command: str) -> str:
+            self.run("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *command)
+            return "clean"
 
         for tool in [] if self.args.dry else self.args.tools:
-            yield tool, partial(is_clean, tool)
+            training = self.training("paligemma2_full", "bf16=true", "--devices", "1")[0]
+            yield f"{tool}, every kernel's trials", partial(is_clean, tool, self.ft, "doctor")
+            yield f"{tool}, training", partial(is_clean, tool, *training)
 
     def speed(self) -> Iterator[Check]:
         # Only this part needs PyTorch, transformers and PEFT.
-        from gpu_speed import compare
+        from gpu_speed import Comparison
 
         ft = [self.ft, "train", "--devices", "1", f"backend={self.backend}", *self.args.set]
         for name, workload in (DRY_WORKLOADS if self.args.dry else GPU_WORKLOADS).items():
-            if name in (self.args.workloads or [name]):
-                device = "cpu" if self.args.dry else "cuda"
-                results = compare(workload, ft, self.args.trainers, self.args.steps, device)
-                for trainer in sorted(self.args.trainers, key=lambda trainer: trainer == "ft"):
-                    yield f"{name}, {trainer}", partial(lambda results: next(results)[1], results)
+            if name not in (self.args.workloads or [name]):
+                continue
+            with tempfile.TemporaryDirectory() as scratch:
+                comparison = Comparison(workload, Path(scratch), self.args.steps, self.backend)
+                for trainer in self.args.trainers:
+                    yield f"{name}, {trainer}", partial(comparison.time, trainer, ft)
 
 
 def worst_difference(case: str, run: Path, in_bf16: bool = False) -> str:
@@ -184,9 +187,10 @@ def attempt(part: str, check: Check) -> list[str]:
     name, started = check[0], time.perf_counter()
     try:
         verdict, found = "ok", check[1]()
-    except (RuntimeError, OSError, ValueError, StopIteration, subprocess.TimeoutExpired) as error:
+    except Exception as error:  # Whatever it was, the other checks are still worth having.
         verdict, found = "FAILED", "see above"
-        print(f"{name} failed: {error}", file=sys.stderr)
+        print(f"{name} failed: {type(error).__name__}: {error}", file=sys.stderr)
+    print(f"{name}: {found}", file=sys.stderr, flush=True)
     return [part, name, verdict, found, f"{time.perf_counter() - started:.0f}"]
 
 
@@ -200,7 +204,7 @@ def use_pytorchs_libraries() -> None:
 
 def main() -> None:
     parts = ["kernels", "parity", "recipes", "nccl", "speed"]
-    trainers = ["eager", "tuned", "ft"]
+    trainers = ["ft", "eager", "tuned"]
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     parser.add_argument("ft", type=Path, help="the binary, built with --features cuda")
     parser.add_argument("--parts", nargs="+", choices=[*parts, "sanitizer"], default=parts)
@@ -230,7 +234,6 @@ def main() -> None:
                 done = [attempt(part, check) for check in pending[:1]]
                 with ThreadPoolExecutor(min(6, os.cpu_count() or 1)) as pool:
                     done += pool.map(partial(attempt, part), pending[1:])
-            print(f"{part}: {sum(row[2] == 'ok' for row in done)} of {len(done)} pass", file=sys.stderr)
             rows += done
     print(markdown(rows))
     sys.exit(any(row[2] == "FAILED" for row in rows))

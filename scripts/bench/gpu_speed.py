@@ -3,9 +3,7 @@
 import functools
 import gc
 import subprocess
-import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,9 @@ from figures import WARM_UP_STEPS, after_warm_up, training_rows
 from workloads import Workload
 
 TOKENIZER = Path(__file__).resolve().parents[2] / "tests/fixtures/models/gemma"
+# How many times as fast as each peer ft is meant to be.
+GOALS = {"eager": 2, "tuned": 1.3}
+PATIENCE = 120
 
 
 def time_ft(ft: list[str], config: dict[str, Any]) -> tuple[list[dict[str, Any]], float]:
@@ -29,7 +30,8 @@ def time_ft(ft: list[str], config: dict[str, Any]) -> tuple[list[dict[str, Any]]
         log.open("w") as file,
         subprocess.Popen([*ft, "--config", path], stderr=file, stdout=file) as process,
     ):
-        while len(training_rows(run)) < steps and process.poll() is None:
+        deadline = time.monotonic() + PATIENCE
+        while len(training_rows(run)) < steps and process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.2)
         process.kill()
     rows = training_rows(run)[:steps]
@@ -60,30 +62,32 @@ def release_gpu() -> None:
     torch.cuda.empty_cache()
 
 
-def compare(
-    workload: Workload, ft: list[str], trainers: list[str], steps: int, device: str
-) -> Iterator[tuple[str, str]]:
-    """Gives each trainer's figures, ft's last and with its ratios."""
-    transformers.logging.disable_progress_bar()
-    speeds: dict[str, float] = {}
-    with tempfile.TemporaryDirectory() as name:
-        scratch, model = Path(name), f"{name}/model"
-        peers.write_model(workload.model, model, str(TOKENIZER), device)
-        config = workload.prepare(model, scratch, scratch) | {"max_steps": WARM_UP_STEPS + steps}
-        for trainer in sorted(trainers, key=lambda trainer: trainer == "ft"):
-            release_gpu()
-            own = config | {"output_dir": str(scratch / trainer)}
-            rows, peak = (
-                time_ft(ft, own) if trainer == "ft" else time_peer(trainer, own, workload.pictures, device)
+class Comparison:
+    """One workload's model and rows, and the speed of each trainer that has been timed on them."""
+
+    def __init__(self, workload: Workload, scratch: Path, steps: int, device: str) -> None:
+        transformers.logging.disable_progress_bar()
+        self.workload, self.scratch, self.device = workload, scratch, device
+        self.speeds: dict[str, float] = {}
+        release_gpu()
+        peers.write_model(workload.model, str(scratch / "model"), str(TOKENIZER), device)
+        self.config = workload.prepare(str(scratch / "model"), scratch, scratch)
+        self.config["max_steps"] = WARM_UP_STEPS + steps
+
+    def time(self, trainer: str, ft: list[str]) -> str:
+        release_gpu()
+        config = self.config | {"output_dir": str(self.scratch / trainer)}
+        if trainer == "ft":
+            rows, peak = time_ft(ft, config)
+        else:
+            rows, peak = time_peer(trainer, config, self.workload.pictures, self.device)
+        self.speeds[trainer], loss, norm = after_warm_up(rows)
+        step = (rows[-1]["num_tokens"] - rows[-2]["num_tokens"]) / self.speeds[trainer]
+        found = f"{self.speeds[trainer]:,.0f} tokens/s, {1e3 * step:.1f} ms a step"
+        found += f", loss {loss:.3f}, gradient norm {norm:.3f}, {peak / 2**30:.1f} GiB"
+        if trainer in GOALS and "ft" in self.speeds:
+            ratio = self.speeds["ft"] / self.speeds[trainer]
+            found += (
+                f"; ft is {ratio:.2f}×, {'past' if ratio >= GOALS[trainer] else 'short of'} {GOALS[trainer]}×"
             )
-            speed, loss, norm = after_warm_up(rows)
-            ratios = "".join(
-                f", {speed / other:.2f}× {peer}" for peer, other in speeds.items() if trainer == "ft"
-            )
-            speeds[trainer] = speed
-            step = (rows[-1]["num_tokens"] - rows[-2]["num_tokens"]) / speed
-            yield (
-                trainer,
-                f"{speed:,.0f} tokens/s{ratios}; {1e3 * step:.1f} ms a step, "
-                f"loss {loss:.3f}, gradient norm {norm:.3f}, {peak / 2**30:.1f} GiB",
-            )
+        return found

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::{
-    Backend, Reference,
+    Accelerator, Backend, Buckets, Reference,
     gpu::{Gpu, Verdict},
     harness,
 };
@@ -72,8 +72,20 @@ pub fn unchecked() -> Result<(Box<dyn Backend>, String)> {
 
 /// Plain Candle ops on the GPU.
 pub fn reference(world: &World) -> Result<Box<dyn Backend>> {
-    let (device, _) = Cuda::open(ordinal(world)?)?;
-    Ok(Box::new(Reference::new(device).in_world(world.clone())))
+    let (device, chip) = Cuda::open(ordinal(world)?)?;
+    let (free_bytes, _) = device
+        .as_cuda_device()?
+        .cuda_stream()
+        .context()
+        .mem_get_info()?;
+    let accelerator = Accelerator {
+        name: chip.name,
+        free_bytes,
+        buckets: Buckets::FINE,
+    };
+    Ok(Box::new(
+        Reference::on(device, accelerator).in_world(world.clone()),
+    ))
 }
 
 /// A verdict holds for one binary, one kind of GPU and one set of libraries.

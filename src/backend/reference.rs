@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use candle_core::{DType, Device, Tensor};
 
 use super::{
-    Backend, Feeds, Probe, Program, check_input, is_finite,
+    Accelerator, Backend, Feeds, Probe, Program, check_input, is_finite,
     native::Buffer,
     primitives,
     ranks::{Watch, check_mesh},
@@ -20,15 +20,25 @@ use crate::{
 /// Slow and simple: the oracle for the tuned kernels.
 pub struct Reference {
     device: Device,
+    accelerator: Option<Accelerator>,
     world: World,
     state: HashMap<String, Tensor>,
     programs: Vec<Graph>,
 }
 
 impl Reference {
+    /// On a device with memory of its own, which is then what runs are planned for.
+    pub fn on(device: Device, accelerator: Accelerator) -> Self {
+        Self {
+            accelerator: Some(accelerator),
+            ..Self::new(device)
+        }
+    }
+
     pub fn new(device: Device) -> Self {
         Self {
             device,
+            accelerator: None,
             world: World::alone(),
             state: HashMap::new(),
             programs: Vec::new(),
@@ -61,6 +71,10 @@ impl Backend for Reference {
 
     fn fastest_dtype(&self) -> DType {
         self.device.bf16_default_to_f32()
+    }
+
+    fn accelerator(&self) -> Option<Accelerator> {
+        self.accelerator.clone()
     }
 
     fn put(&mut self, name: &str, tensor: Tensor) -> Result<()> {

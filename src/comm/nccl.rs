@@ -182,16 +182,21 @@ impl Nccl {
         Ok(())
     }
 
-    fn end(&self, end: unsafe extern "C" fn(Comm) -> Status) {
-        for communicator in self
-            .communicators
+    /// Ends the kernels that would otherwise wait for ever for a lost rank. NCCL then waits for the
+    /// CUDA graphs that hold them to be dropped, which the caller cannot do until this returns.
+    fn abort(&self) {
+        for communicator in self.take_communicators() {
+            let (abort, address) = (self.api.ncclCommAbort, communicator.expose_provenance());
+            // SAFETY: it is live, and no one else has it now.
+            thread::spawn(move || unsafe { abort(ptr::with_exposed_provenance_mut(address)) });
+        }
+    }
+
+    fn take_communicators(&self) -> impl Iterator<Item = Comm> {
+        self.communicators
             .take()
             .into_iter()
             .flat_map(BTreeMap::into_values)
-        {
-            // SAFETY: it is live, and is not used again.
-            unsafe { end(communicator) };
-        }
     }
 }
 
@@ -271,13 +276,15 @@ impl Network for Nccl {
             }
             Ok(())
         });
-        // Aborting ends the kernels that would otherwise wait for ever for a lost rank.
-        waited.inspect_err(|_| self.end(self.api.ncclCommAbort))
+        waited.inspect_err(|_| self.abort())
     }
 }
 
 impl Drop for Nccl {
     fn drop(&mut self) {
-        self.end(self.api.ncclCommDestroy);
+        for communicator in self.take_communicators() {
+            // SAFETY: it is live, and is not used again.
+            unsafe { (self.api.ncclCommDestroy)(communicator) };
+        }
     }
 }

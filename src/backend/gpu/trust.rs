@@ -2,12 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
 use super::{Executable, Gpu};
-use crate::{backend::harness::Case, kernels::cuda::Driver};
+use crate::{
+    backend::harness::{Case, Disagreement},
+    kernels::cuda::Driver,
+};
 
 /// Enough for every kernel to be launched in each of its forms, as a test shows.
 pub const TRIALS: u64 = 4;
@@ -31,16 +34,30 @@ impl<D: Driver> Gpu<D> {
         for (case, dtype) in trials {
             for seed in 0..TRIALS {
                 let ops = self.ops_in(case, dtype, seed)?;
-                let suspects = [BTreeSet::new(), &ops - &cleared, ops.clone()];
-                is_hopeless |= !suspects.into_iter().any(|suspects| {
+                let mut agrees = false;
+                for suspects in [BTreeSet::new(), &ops - &cleared, ops.clone()] {
                     self.distrusted.extend(suspects);
                     // The caller says what fell back, once.
                     self.reported.clone_from(&self.distrusted);
-                    let checked = case.check(self, dtype, seed);
-                    checked
-                        .inspect_err(|error| log::debug!("{error:#}"))
-                        .is_ok()
-                });
+                    // A trial that cannot run, say for want of memory, is no verdict on its kernel.
+                    match case
+                        .check(self, dtype, seed)
+                        .map_err(Error::downcast::<Disagreement>)
+                    {
+                        Ok(_) => agrees = true,
+                        Err(Ok(disagreement)) => log::debug!("{disagreement}"),
+                        Err(Err(error)) => {
+                            return Err(error.context(format!(
+                                "cannot check the GPU's kernel for {}",
+                                case.name
+                            )));
+                        }
+                    }
+                    if agrees {
+                        break;
+                    }
+                }
+                is_hopeless |= !agrees;
                 ops_of_case.extend(ops);
             }
             if dtype == DType::BF16 {

@@ -19,6 +19,18 @@ pub struct Case {
     build: fn(&mut Trial) -> Result<()>,
 }
 
+/// The error of a trial that ran, and gave another result than the reference.
+#[derive(Debug)]
+pub struct Disagreement(String);
+
+impl std::fmt::Display for Disagreement {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Disagreement {}
+
 /// A case for each tuned kernel.
 pub fn cases() -> &'static [Case] {
     cases::ALL
@@ -50,8 +62,10 @@ impl Case {
             let error = relative_error(expected, found)?;
             ensure!(
                 error <= tolerance,
-                "{} differs from the reference by {error:.1e} in result {index}, with seed {seed}:\n{graph}",
-                self.name
+                Disagreement(format!(
+                    "{} differs from the reference by {error:.1e} in result {index}, with seed {seed}:\n{graph}",
+                    self.name
+                ))
             );
             worst = worst.max(error);
         }

@@ -146,7 +146,13 @@ impl Plan {
                 Attribute::CUBLASLT_MATMUL_DESC_TRANSB,
                 i32::from(problem.transposed[1]),
             )?;
-            if problem.has_bias {
+            if let Some(alignment) = problem.bias {
+                // The heuristic looks at no more of the address than this.
+                set(
+                    operation,
+                    Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                    u64::from(alignment),
+                )?;
                 set(
                     operation,
                     Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE,

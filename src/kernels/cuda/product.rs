@@ -57,8 +57,8 @@ pub struct Problem {
     pub matrices: [Columns; 4],
     /// For A and B.
     pub transposed: [bool; 2],
-    /// Whether a vector with an element for each of D's rows is added.
-    pub has_bias: bool,
+    /// If a vector with an element for each of D's rows is added, its alignment.
+    pub bias: Option<u32>,
     pub has_addend: bool,
 }
 
@@ -87,21 +87,25 @@ impl Product {
         ];
         let matrices = views.map(|view| {
             let leading = view.stride.max(view.columns);
-            let starts = view.address | view.bytes(leading) as u64 | 256;
+            let starts = view.address | view.bytes(leading) as u64;
             Columns {
                 dtype: view.dtype,
                 rows: view.columns,
                 columns: view.rows,
                 leading,
-                alignment: 1 << starts.trailing_zeros(),
+                alignment: alignment(starts),
             }
         });
         let problem = Problem {
             matrices,
             transposed: [self.right.transposed, self.left.transposed],
-            has_bias: self.bias.is_some(),
+            bias: self.bias.map(|bias| alignment(bias.address)),
             has_addend: self.addend.is_some(),
         };
         (problem, views.map(|view| view.address))
     }
+}
+
+fn alignment(address: u64) -> u32 {
+    1 << (address | 256).trailing_zeros()
 }

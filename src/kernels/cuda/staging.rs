@@ -15,6 +15,8 @@ pub struct Staging {
     stream: Arc<CudaStream>,
     /// The least recently used first.
     buffers: VecDeque<Buffer>,
+    /// The size of new buffers. It only grows, so that steady steps allocate none.
+    bytes: usize,
 }
 
 struct Buffer {
@@ -29,6 +31,7 @@ impl Staging {
         Ok(Self {
             stream: main.context().new_stream()?,
             buffers: VecDeque::new(),
+            bytes: 0,
         })
     }
 
@@ -44,12 +47,13 @@ impl Staging {
     ///
     /// `to` must have room for the bytes, and the [backlog](Self::backlog) must have been waited for.
     pub unsafe fn upload(&mut self, bytes: &[u8], to: u64, main: &Arc<CudaStream>) -> Result<()> {
+        self.bytes = self.bytes.max(bytes.len().next_power_of_two());
         let oldest = self
             .buffers
             .pop_front_if(|buffer| buffer.taken.is_complete());
-        let mut buffer = match oldest.filter(|buffer| buffer.host.len() >= bytes.len()) {
+        let mut buffer = match oldest.filter(|buffer| buffer.host.len() == self.bytes) {
             Some(buffer) => buffer,
-            None => self.allocate(bytes.len().next_power_of_two())?,
+            None => self.allocate(self.bytes)?,
         };
         let (device, _) = buffer.device.device_ptr(&self.stream);
         let host = &mut buffer.host.as_mut_slice()?[..bytes.len()];
