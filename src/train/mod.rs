@@ -5,6 +5,7 @@
 //! a time, and `engine` compiles and runs the programs that `programs` builds from a model. Every
 //! rank runs all this: `round` keeps them in step, and `shards` carries tensors to and from files.
 
+mod blame;
 mod debug;
 mod doctor;
 mod engine;

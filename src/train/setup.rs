@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use super::{
-    debug,
+    blame, debug,
     engine::{Engine, backend},
     learner::Learner,
     model::{Loader, Model, Purpose},
@@ -61,9 +61,10 @@ impl Stage {
             None => own_folder()?.path(),
         };
         let files = match settings.scratch_shape() {
-            Some(shape) => scratch::open(&settings, shape, world)?,
-            None => world.first_on_each_node(|| debug::open_model(&settings, home))?,
+            Some(shape) => scratch::open(&settings, shape, world),
+            None => world.first_on_each_node(|| debug::open_model(&settings, home)),
         };
+        let files = files.map_err(blame::on_inputs)?;
         let loader = Loader::on(mesh, &settings, &files, Purpose::Training, &*backend)
             .map_err(BadConfig::mark)?;
 
@@ -71,7 +72,8 @@ impl Stage {
             &files,
             settings.data.chat_template_path.as_deref(),
             settings.data.eos_token.as_deref(),
-        )?;
+        )
+        .map_err(blame::on_inputs)?;
         let limits = ModelLimits {
             context: loader.config.context,
             vocabulary: loader.config.vocab_size,
@@ -80,7 +82,8 @@ impl Stage {
             index: mesh.batch_group().index(world.rank()),
             of: mesh.batch_group().size,
         };
-        let data = Data::prepare(&settings, &tokenizer, limits)?.dealt(share);
+        let data = Data::prepare(&settings, &tokenizer, limits).map_err(blame::on_inputs)?;
+        let data = data.dealt(share);
         let batch_rows = settings.batch_rows();
         let steps_per_epoch = (data.train.rows() as usize).div_ceil(batch_rows);
         let start = Moment {

@@ -42,7 +42,7 @@ pub struct Kubelet<'a> {
 
 pub struct Container {
     pod: Value,
-    process: Running,
+    pub process: Running,
     reader: JoinHandle<()>,
     /// Where its volumes are.
     pub root: PathBuf,
@@ -127,6 +127,11 @@ impl<'a> Kubelet<'a> {
         );
         variables.insert("MASTER_PORT".into(), self.rendezvous.to_string());
 
+        self.logs
+            .lock()
+            .unwrap()
+            .insert(name.clone(), Log::default());
+        self.report(pod, "Running", json!({"running": {}}));
         let mut command = Command::new(&words[0]);
         command
             .args(&words[1..])
@@ -146,7 +151,6 @@ impl<'a> Kubelet<'a> {
             BufReader::new(child.stdout.take().unwrap()),
             self.logs.clone(),
         );
-        logs.lock().unwrap().insert(name.clone(), Log::default());
         let reader = thread::spawn(move || {
             for line in output.lines() {
                 let mut logs = logs.lock().unwrap();
@@ -157,7 +161,6 @@ impl<'a> Kubelet<'a> {
             }
             logs.lock().unwrap().get_mut(&name).unwrap().has_ended = true;
         });
-        self.report(pod, "Running", json!({"running": {}}));
         Container {
             pod: pod.clone(),
             process: Running(child),

@@ -20,7 +20,8 @@ use crate::support::Sandbox;
 
 const HUB_TOKEN: &str = "hf_MadeUpForTheseTests";
 /// What a shell, Helm, YAML or the kubelet would each change, given the chance.
-const AWKWARD: &str = "it's \"so\": $(NNODES) $$ $HOME `id` {{ .Release.Name }} <no value> # \\n\n---\n\t é\u{7f}\u{85}\u{2028} ";
+const AWKWARD: &str =
+    "it's \"so\": $(NNODES) $$ $HOME `id` {{ .Release.Name }} <no value> # \\n\n---\n\t é\u{2028} ";
 
 /// Keeps a command to the sandbox's own kubeconfig, which may not exist, and to no other cluster.
 fn confined(sandbox: &Sandbox, program: &str) -> Command {

@@ -207,3 +207,21 @@ fn small_local_files_are_sent_and_others_are_told_where_to_go() {
         run(&mut ft(&sandbox, &format!("{JOB} --dry-run {settings}"))).fails_with(words);
     }
 }
+
+#[test]
+fn a_wrong_input_is_not_worth_a_restart_and_an_outage_is() {
+    let sandbox = Sandbox::offline();
+    let closed = format!("http://127.0.0.1:{}", super::server::free_ports::<1>()[0]);
+    for (setting, status) in [
+        ("dataset_name=absent.jsonl", 2),
+        ("model_name_or_path=./absent", 2),
+        ("dataset_name=owner/rows", 1),
+        ("model_name_or_path=owner/model", 1),
+    ] {
+        let mut command = ft(&sandbox, &format!("recipe quickstart --debug {setting}"));
+        let finished = run(command
+            .env_remove("HF_HUB_OFFLINE")
+            .env("HF_ENDPOINT", &closed));
+        assert_eq!(finished.code, Some(status), "{}", finished.stderr);
+    }
+}

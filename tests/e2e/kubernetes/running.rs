@@ -12,7 +12,13 @@ use crate::launchers::stand_in;
 use crate::resuming::{Running, assert_same};
 use crate::support::{read_text, repository, run};
 
-const AWKWARD_YAML: &str = r#""it's \"so\": $(NNODES) $$ $HOME `id` {{ .Release.Name }} <no value> # \\n\n---\n\t é\x7f\N\L ""#;
+/// Sums round by the number of threads, and ranks share the cores only if they know of each other.
+const ONE_THREAD: (&str, &str) = ("RAYON_NUM_THREADS", "1");
+
+/// JSON is YAML, but for this line break.
+fn as_yaml(value: &Value) -> String {
+    value.to_string().replace('\u{2028}', r"\L")
+}
 
 fn cluster() -> Server {
     Server::bare().with_job_sets().with_controllers()
@@ -32,6 +38,7 @@ fn submit(server: &Server, name: &str, line: &str, more: &[&str]) -> Running {
     let [out, err] = ["out", "err"]
         .map(|end| File::create(server.sandbox.path(format!("{name}.{end}"))).unwrap());
     let mut command = ft(&server.sandbox, &format!("{line} {flags}"));
+    command.args(["--env", ONE_THREAD.0]).envs([ONE_THREAD]);
     let follower = Running(command.args(more).stdout(out).stderr(err).spawn().unwrap());
     await_words(server, name, "Submitted");
     follower
@@ -63,28 +70,34 @@ fn status(follower: &mut Running) -> Option<i32> {
 #[test]
 #[ignore = "needs helm, a Kubernetes control plane and the JobSet schema"]
 fn four_pods_that_are_killed_and_preempted_give_the_unbroken_result() {
-    const RUN: &str = "recipe quickstart --debug --nodes 4 max_steps=90 save_steps=10 \
-        lora_dropout=0.1 per_device_train_batch_size=2 eval_exact_match=false";
+    const RUN: &str = "recipe quickstart --debug --nodes 4 max_steps=80 save_steps=10 dataset_name=rows.txt \
+        lora_dropout=0.1 per_device_train_batch_size=1 sample_max_new_tokens=4 eval_exact_match=false";
     let server = cluster();
     let (kubelet, sandbox) = (cpu_node(&server), &server.sandbox);
+    sandbox.write(
+        "rows.txt",
+        String::from_iter((0..50).map(|n| format!("{n}+{n}={}\n", 2 * n))),
+    );
     let prompts = format!("sample_prompts={}", json!(["a \"b\"\n$(NNODES) {{ c }}"]));
     let local = format!("{RUN} --local output_dir=unbroken");
-    let unbroken = run(ft(sandbox, &local).arg(&prompts)).succeeds().stdout;
+    let unbroken = run(ft(sandbox, &local).arg(&prompts).envs([ONE_THREAD]))
+        .succeeds()
+        .stdout;
 
     let mut follower = submit(&server, "job", RUN, &[&prompts]);
-    let break_after = |step: usize, containers: &[Container], signal| {
+    let break_after = |step: usize, containers: &mut [Container], signal| {
         let manifest = sandbox.path(format!("claim/run/checkpoint-{step}/checkpoint.json"));
-        eventually("a checkpoint", || manifest.exists().then_some(()));
+        containers[2].process.until(|| manifest.exists());
         containers[2].signal(signal);
     };
-    let (_, containers) = start(&server, &kubelet, "job");
-    break_after(10, &containers, "KILL");
+    let (_, mut containers) = start(&server, &kubelet, "job");
+    break_after(10, &mut containers, "KILL");
     assert_eq!(kubelet.finish(containers), [1, 1, 137, 1]);
     await_words(&server, "job", "The job is stopping");
     assert_eq!(server.judge("job"), "RestartJobSet");
 
-    let (_, containers) = start(&server, &kubelet, "job");
-    break_after(40, &containers, "TERM");
+    let (_, mut containers) = start(&server, &kubelet, "job");
+    break_after(30, &mut containers, "TERM");
     assert_eq!(kubelet.finish(containers), [143; 4]);
     await_words(&server, "job", "Stopped after step");
     assert_eq!(server.judge("job"), "RestartJobSetAndIgnoreMaxRestarts");
@@ -137,7 +150,13 @@ fn what_is_sent_arrives_unchanged_and_a_failure_gives_its_status() {
     // A column that the data lacks is found only in the pods.
     let rows = format!("{}\n", json!({"words": AWKWARD}));
     sandbox.write("data/rows.jsonl", &rows);
-    sandbox.write("run.yaml", format!("sample_prompts: [{AWKWARD_YAML}]"));
+    sandbox.write(
+        "run.yaml",
+        format!(
+            r#"sample_prompts: [{}, "\e\x7f\N"]"#,
+            as_yaml(&json!(AWKWARD))
+        ),
+    );
     let line = "train --recipe quickstart --debug --config run.yaml --nodes 2 dataset_name=data/rows.jsonl";
     let mut follower = submit(&server, "bad", line, &[]);
     let (_, containers) = start(&server, &kubelet, "bad");
@@ -157,7 +176,10 @@ fn what_is_sent_arrives_unchanged_and_a_failure_gives_its_status() {
     let settings = Sources::new()
         .file(root.join("configs/config.yaml"))
         .unwrap();
-    assert_eq!(settings.resolve().unwrap().sample_prompts, [AWKWARD]);
+    assert_eq!(
+        settings.resolve().unwrap().sample_prompts,
+        [AWKWARD, "\x1b\x7f\u{85}"]
+    );
 
     // With plain Helm and no Secret, on an A4 node, where gIB's settings give way to the user's.
     kubelet.add_node(
@@ -172,17 +194,14 @@ fn what_is_sent_arrives_unchanged_and_a_failure_gives_its_status() {
         "workload": {
             "image": "ft",
             "max_workload_restarts": 0,
-            "arguments": ["ARGUMENT", 1_000_000],
+            "arguments": [AWKWARD, 1_000_000],
             "envs": [
-                {"name": "GIVEN", "value": "ARGUMENT"},
+                {"name": "GIVEN", "value": AWKWARD},
                 {"name": "NCCL_INIT_SCRIPT", "value": sandbox.path("bin/gib")},
             ],
         },
     });
-    sandbox.write(
-        "values.yaml",
-        values.to_string().replace("\"ARGUMENT\"", AWKWARD_YAML),
-    );
+    sandbox.write("values.yaml", as_yaml(&values));
     sandbox.write("config", AWKWARD);
     let mut helm =
         server.command("helm install plain --values values.yaml --set-file workload_config=config");

@@ -1,0 +1,42 @@
+//! Tells a model or data that is wrongly named or made from one that is out of reach for now.
+
+use std::error::Error;
+use std::io::{self, ErrorKind};
+
+use crate::{comm, hub, settings::BadConfig};
+
+/// Marks a failure to read a run's inputs as a bad config, unless a network or a disk may be at fault.
+pub fn on_inputs(error: anyhow::Error) -> anyhow::Error {
+    // Another rank's failure comes with its cause.
+    match error.is::<comm::Failure>() || error.chain().any(may_pass) {
+        true => error,
+        false => BadConfig::mark(error),
+    }
+}
+
+fn may_pass(cause: &(dyn Error + 'static)) -> bool {
+    use hub::Cause::{Locked, Other, Transient};
+    if let Some(failure) = cause.downcast_ref::<hub::Failure>() {
+        return matches!(failure.cause, Transient | Locked | Other);
+    }
+    if let Some(error) = cause.downcast_ref::<io::Error>() {
+        return !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData);
+    }
+    cause.is::<object_store::Error>() || cause.is::<reqwest::Error>()
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn only_what_would_fail_again_is_a_bad_config() {
+        let from_disk = |kind: ErrorKind| anyhow!(io::Error::from(kind)).context("cannot read");
+        assert!(on_inputs(anyhow!("no column `text`")).is::<BadConfig>());
+        assert!(on_inputs(from_disk(ErrorKind::NotFound)).is::<BadConfig>());
+        assert!(!on_inputs(from_disk(ErrorKind::StorageFull)).is::<BadConfig>());
+        assert!(!on_inputs(from_disk(ErrorKind::NotConnected)).is::<BadConfig>());
+    }
+}
