@@ -37,6 +37,12 @@ pub fn condition(kind: &str, status: &str, reason: &str, message: &str) -> Value
 }
 
 impl Server {
+    pub fn pods(&self, name: &str) -> Vec<Value> {
+        self.all(&format!(
+            "pods --selector=jobset.sigs.k8s.io/jobset-name={name}"
+        ))
+    }
+
     /// Creates a JobSet's Jobs, and gives their pods in order, once the scheduler has seen each.
     pub fn start_jobs(&self, name: &str) -> Vec<Value> {
         let set = self.get(&format!("jobset {name}"));
@@ -46,9 +52,7 @@ impl Server {
         (0..replicas).for_each(|index| self.create("", &job(&set, index)));
         let wanted = replicas * job_of(&set)["parallelism"].as_u64().unwrap();
         eventually("the pods", || {
-            let pods = self.all(&format!(
-                "pods --selector=jobset.sigs.k8s.io/jobset-name={name}"
-            ));
+            let pods = self.pods(name);
             let seen = pods
                 .iter()
                 .filter(|pod| pod["status"]["conditions"].is_array());

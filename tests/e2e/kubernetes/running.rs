@@ -24,7 +24,23 @@ fn cluster() -> Server {
     Server::bare().with_job_sets().with_controllers()
 }
 
+/// One node, and the claim `runs`, bound as the volume controller would leave it.
 fn cpu_node(server: &Server) -> Kubelet<'_> {
+    let (size, modes) = (json!({"storage": "1Gi"}), json!(["ReadWriteMany"]));
+    let volume = json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolume",
+        "metadata": {"name": "runs"},
+        "spec": {"capacity": size, "accessModes": modes, "hostPath": {"path": "/runs"}},
+    });
+    let claim = json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"name": "runs", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}},
+        "spec": {"volumeName": "runs", "accessModes": modes, "resources": {"requests": size}},
+    });
+    server.create("", &volume);
+    server.create("", &claim);
     let kubelet = Kubelet::new(server);
     kubelet.add_node("cpu", json!({}), ("nvidia.com/gpu", 0));
     kubelet
@@ -58,7 +74,11 @@ fn await_words(server: &Server, name: &str, words: &str) {
 }
 
 fn start(server: &Server, kubelet: &Kubelet, name: &str) -> (Vec<Value>, Vec<Container>) {
-    let pods = server.start_jobs(name);
+    server.start_jobs(name);
+    let pods = eventually("a node for each pod", || {
+        let pods = server.pods(name);
+        (pods.iter().all(|pod| pod["spec"]["nodeName"].is_string())).then_some(pods)
+    });
     let containers = pods.iter().map(|pod| kubelet.start(pod)).collect();
     (pods, containers)
 }
