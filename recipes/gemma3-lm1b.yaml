@@ -12,7 +12,6 @@ max_length: 128
 packing: true
 eval_max_length: 512
 eval_packing: false
-dataloader_drop_last: true
 
 bf16: true
 

@@ -230,6 +230,7 @@ enum Role {
 
 /// What the settings mean for one split, and its counts so far.
 struct Plan {
+    role: Role,
     name: &'static str,
     cut: Cut,
     context: usize,
@@ -274,6 +275,7 @@ impl Plan {
             (true, Packing::BestFitSplit | Packing::Wrapped) => (usize::MAX, Truncation::KeepStart),
         };
         Self {
+            role,
             name,
             cut: Cut {
                 length,
@@ -329,6 +331,10 @@ impl Plan {
 
     fn of_windows(mut self, windows: Windows) -> Result<Dataset> {
         self.counts = windows.counts();
+        // Or the held-out loss would depend on the number of devices.
+        if self.role == Role::Eval {
+            self.multiple = 1;
+        }
         let (rows, seed) = (windows.rows(), self.shuffles_once.then_some(self.seed));
         self.serve(Kept::Windows(windows, seed), rows)
     }

@@ -24,7 +24,8 @@ const SPACE: char = '▁';
 
 /// Room for the bytes, the special tokens and an alphabet.
 const SMALLEST: usize = 384;
-/// So low that text which spells a byte's token, such as `<0x41>`, is never taken for it.
+/// So low that text which spells a byte's token, such as `<0x41>`, is taken for its letters, which
+/// are always in the alphabet.
 const BYTE_SCORE: f64 = -1000.0;
 
 /// What a tokenizer is learnt from, and how. Either kind gives any text back as it was.
@@ -108,6 +109,7 @@ impl Lesson {
             .vocab_size((self.size - 256) as u32)
             .special_tokens(special_tokens())
             .unk_token(Some(SPECIAL[3].into()))
+            .initial_alphabet(('!'..='~').collect())
             .build()?;
         let (words, mut model) = (
             Metaspace::new(SPACE, PrependScheme::Never, true),
