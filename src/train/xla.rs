@@ -6,10 +6,10 @@ use super::{engine::Devices, plan::free_memory};
 use crate::{
     backend::{
         Backend,
-        pjrt::{self, Options},
+        pjrt::{self, Options, Unusable},
     },
     comm::World,
-    settings::{self, Settings},
+    settings::{self, BadConfig, Settings},
 };
 
 /// The `backend` setting, with `auto` as `pjrt` on a TPU host.
@@ -34,7 +34,15 @@ pub fn backend(settings: &Settings, world: &mut World) -> Result<Box<dyn Backend
         1 => Default::default(),
         ranks => settings.mesh(ranks)?,
     };
-    pjrt::open(&options(settings), mesh, free_memory()?, world)
+    pjrt::open(&options(settings), mesh, free_memory()?, world).map_err(blame)
+}
+
+/// Marks a plugin that no restart would mend as a bad config.
+pub fn blame(error: anyhow::Error) -> anyhow::Error {
+    match error.is::<Unusable>() {
+        true => BadConfig::mark(error),
+        false => error,
+    }
 }
 
 pub fn options(settings: &Settings) -> Options {

@@ -276,12 +276,14 @@ fn the_125b_model_compiles_for_a_topology_and_offloads() {
 }
 
 #[test]
-fn a_missing_plugin_is_named_with_its_remedy() {
+fn a_missing_plugin_is_named_with_its_remedy_and_not_retried() {
     let sandbox = Sandbox::offline();
     let with_plugin = |path: &str| {
-        run(ft(&sandbox, "recipe quickstart --debug")
+        let ended = run(ft(&sandbox, "recipe quickstart --debug")
             .env("PJRT_LIBRARY_PATH", path)
-            .env_remove("TPU_LIBRARY_PATH"))
+            .env_remove("TPU_LIBRARY_PATH"));
+        assert_eq!(ended.code, Some(2), "{}", ended.stderr);
+        ended
     };
     with_plugin("").fails_with(&["needs a plugin", "TPU_LIBRARY_PATH", "xla-cpu-pjrt"]);
     with_plugin("absent.so").fails_with(&["absent.so", "PJRT_LIBRARY_PATH", "no such file"]);

@@ -9,7 +9,7 @@ use crate::{
     comm::World,
     graph::{Graph, Mesh},
 };
-pub use interface::{Ahead, Compiled, Figures, Hardware, Options};
+pub use interface::{Ahead, Compiled, Figures, Hardware, Options, Unusable};
 
 const ABSENT: &str = "backend=pjrt is not in this build: install ft with `--features pjrt`";
 
@@ -25,10 +25,10 @@ pub fn describe_host() -> String {
 
 /// Fails.
 pub fn open(_: &Options, _: Mesh, _: usize, _: &mut World) -> Result<Box<dyn Backend>> {
-    bail!(ABSENT)
+    bail!(Unusable(ABSENT.into()))
 }
 
 /// Fails.
 pub fn compile_ahead(_: &Options, _: Hardware, _: &[(&str, Graph)]) -> Result<Ahead> {
-    bail!(ABSENT)
+    bail!(Unusable(ABSENT.into()))
 }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Options, api::Plugin};
+use super::{Options, Unusable, api::Plugin};
 
 const VARIABLES: [&str; 2] = ["PJRT_LIBRARY_PATH", "TPU_LIBRARY_PATH"];
 const GOOGLE: &str = "0x1ae0";
@@ -58,10 +58,10 @@ fn locate(wants_libtpu: bool) -> Option<(PathBuf, String)> {
 /// Loads the plugin. libtpu is wanted if there is a TPU, or one is to be compiled for.
 pub fn plugin(options: &Options, describes_tpu: bool) -> Result<&'static Plugin> {
     let is_tpu_host = tpu_chips() > 0;
-    let (path, source) = locate(is_tpu_host || describes_tpu).context(
+    let (path, source) = locate(is_tpu_host || describes_tpu).ok_or_else(|| Unusable(
         "backend=pjrt needs a plugin. For TPUs, `pip install libtpu` and set TPU_LIBRARY_PATH to its libtpu.so. \
-         For the CPU, `pip install xla-cpu-pjrt` and set PJRT_LIBRARY_PATH to its xla_cpu_pjrt.so",
-    )?;
+         For the CPU, `pip install xla-cpu-pjrt` and set PJRT_LIBRARY_PATH to its xla_cpu_pjrt.so".into(),
+    ))?;
     let variables = variables(options, is_tpu_host, |name| env::var(name).ok());
     Plugin::load(&path, &variables)
         .with_context(|| format!("cannot load the PJRT plugin {}, {source}", path.display()))

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{
-    Options,
+    Options, Unusable,
     api::{Buffer, Client, Description, Device, Event, Loaded, Plugin, Setting, Store},
     compiler::Job,
     hlo::Module,
@@ -83,7 +83,7 @@ impl Host {
         if platform == "cpu" {
             ensure!(
                 !is_one_of_several,
-                "XLA's CPU plugin cannot span several nodes: use --devices alone, or backend=cpu"
+                Unusable("XLA's CPU plugin cannot span several nodes: use --devices alone, or backend=cpu".into())
             );
             if client.devices()?.len() < wanted {
                 client = virtual_devices(plugin, wanted)?;

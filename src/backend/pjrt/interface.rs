@@ -1,6 +1,6 @@
 //! What goes to and comes from the PJRT backend, in a build with it or without.
 
-use std::path::PathBuf;
+use std::{fmt, path::PathBuf};
 
 use serde::Serialize;
 
@@ -12,6 +12,18 @@ pub struct Options {
     /// Flags for libtpu, which those in `LIBTPU_INIT_ARGS` override.
     pub libtpu_init_args: Vec<String>,
 }
+
+/// The plugin is missing or wrong, or cannot do as asked. Unlike a busy device, that will not pass.
+#[derive(Debug)]
+pub struct Unusable(pub(super) String);
+
+impl fmt::Display for Unusable {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Unusable {}
 
 /// Hardware to compile for that need not be at hand.
 #[derive(Clone, Copy, Debug)]

@@ -34,7 +34,7 @@ use api::{Buffer, Code, Description, Device, Loaded};
 pub use finding::{describe_host, tpu_chips};
 use hlo::{Bundle, Module, Target};
 use host::{Host, Started};
-pub use interface::{Ahead, Compiled, Figures, Hardware, Options};
+pub use interface::{Ahead, Compiled, Figures, Hardware, Options, Unusable};
 use state::State;
 
 /// How often a rank that waits for the others looks whether the job has failed.

@@ -40,4 +40,5 @@ pub fn compile(
         &graphs,
     )
     .map(Some)
+    .map_err(xla::blame)
 }

@@ -16,6 +16,7 @@ use super::{
     ffi::{self, Call, Handle, Roomy, Versioned},
     values::{self, Setting},
 };
+use crate::backend::pjrt::Unusable;
 
 /// The oldest version of the API that is tested. Minor versions only add to it.
 const OLDEST: (c_int, c_int) = (0, 81);
@@ -76,7 +77,10 @@ impl Plugin {
             // hold a lock, and the foreign code that reads it is the plugin, not yet loaded.
             unsafe { std::env::set_var(name, value) };
         }
-        let plugin = Box::leak(Box::new(Self::open(path)?));
+        let plugin = Self::open(path).map_err(|error| Unusable(format!("{error:#}")))?;
+        // SAFETY: it has no arguments.
+        unsafe { plugin.call(|_: &mut ffi::Plugin_Initialize| {}) }?;
+        let plugin = Box::leak(Box::new(plugin));
         loaded.push(plugin);
         Ok(plugin)
     }
@@ -106,14 +110,11 @@ impl Plugin {
             OLDEST.0,
             OLDEST.1
         );
-        let plugin = Self {
+        Ok(Self {
             api,
             path: path.into(),
             build: build.finalize(),
-        };
-        // SAFETY: it has no arguments.
-        unsafe { plugin.call(|_: &mut ffi::Plugin_Initialize| {}) }?;
-        Ok(plugin)
+        })
     }
 
     /// What the plugin says of itself under this name.

@@ -49,12 +49,11 @@ fn every_declaration_agrees_with_the_header() {
 fn a_library_that_is_no_plugin_or_the_wrong_version_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let refusal = |name: &str, source: &str| {
-        format!(
-            "{:#}",
-            Plugin::load(&library(folder.path(), name, source), &[])
-                .err()
-                .unwrap()
-        )
+        let error = Plugin::load(&library(folder.path(), name, source), &[])
+            .err()
+            .unwrap();
+        assert!(error.is::<crate::backend::pjrt::Unusable>(), "{error:#}");
+        format!("{error:#}")
     };
     assert!(refusal("other", "int other;").starts_with("it is not a PJRT plugin"));
     for version in ["0.80", "1.90"] {
