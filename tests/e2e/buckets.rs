@@ -203,6 +203,10 @@ fn token_shards_in_a_bucket_train_as_they_do_from_a_folder() {
         train(&format!("s3://runs/{kind}"), &far).succeeds();
         assert_same(&sandbox, &far, &near);
 
+        // The glob takes neither, or the error would name it.
+        for name in ["._a", "a/old"] {
+            put(&format!("{kind}/train/{name}.{kind}"), b"junk");
+        }
         put(&format!("{kind}/train/b.{kind}"), &shard[..200]);
         train(&format!("s3://runs/{kind}/train/*.{kind}"), "cut")
             .fails_with(&[&format!("s3://runs/{kind}/train/b.{kind}"), "cut short"]);

@@ -28,7 +28,8 @@ const SMALLEST: usize = 384;
 /// are always in the alphabet.
 const BYTE_SCORE: f64 = -1000.0;
 
-/// What a tokenizer is learnt from, and how. Either kind gives any text back as it was.
+/// What a tokenizer is learnt from, and how. Either kind gives any text back as it was, except that
+/// Unigram takes a `▁` for a space.
 pub struct Lesson {
     is_unigram: bool,
     /// The most tokens. A small corpus gives fewer.

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use glob::Pattern;
+use glob::{MatchOptions, Pattern};
 
 use super::corpus::Corpus;
 use super::file::ShardFile;
@@ -25,6 +25,13 @@ const COMPANIONS: [&str; 5] = [
 
 /// Several times the largest `tokenizer.json`, or a manifest of a million shards.
 const LARGEST_COMPANION: u64 = 256 << 20;
+
+/// As on disk, a `*` stays within its folder and passes over hidden files.
+const AS_ON_DISK: MatchOptions = MatchOptions {
+    case_sensitive: true,
+    require_literal_separator: true,
+    require_literal_leading_dot: true,
+};
 
 /// The shards that `dataset_name` names.
 pub struct Shards {
@@ -61,7 +68,8 @@ impl Shards {
             Some(_) => {
                 let files = in_bucket(folder).with_context(|| format!("cannot list {name}"))?;
                 let pattern = Pattern::new(pattern).context("dataset_name is not a valid glob")?;
-                let is_wanted = |path: &&String| pattern.matches(path) && is_shard(path);
+                let is_wanted =
+                    |path: &&String| pattern.matches_with(path, AS_ON_DISK) && is_shard(path);
                 let paths = Vec::from_iter(files.keys().filter(is_wanted).cloned());
                 ensure!(
                     !paths.is_empty(),

@@ -308,6 +308,20 @@ fn a_text_file_is_one_document_however_it_is_read_in_pieces() {
 }
 
 #[test]
+#[cfg(unix)]
+fn shards_are_written_through_a_link_to_an_empty_folder() {
+    let folder = TempDir::new().unwrap();
+    let [rows, disk, link] = ["rows.jsonl", "disk", "link"].map(|it| folder.path().join(it));
+    fs::write(&rows, "{\"text\": \"ab\"}\n").unwrap();
+    fs::create_dir(&disk).unwrap();
+    std::os::unix::fs::symlink(&disk, &link).unwrap();
+    let (tokenizer, data) = (Tokenizer::bytes(), settings(&rows, "").unwrap().data);
+    write_shards(&data, &tokenizer, &link, 5).unwrap();
+    let ids = read(&disk, "").unwrap().concat();
+    assert_eq!(tokenizer.decode(&ids).unwrap(), "<bos>ab<eos>");
+}
+
+#[test]
 fn written_shards_hold_the_stream_and_refuse_another_tokenizer() {
     let folder = TempDir::new().unwrap();
     let (rows, out) = (folder.path().join("rows.jsonl"), folder.path().join("out"));

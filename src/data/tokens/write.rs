@@ -1,7 +1,7 @@
 //! Turns text into `.npy` shards.
 
 use std::fs::{self, File};
-use std::io::BufWriter;
+use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -24,7 +24,7 @@ pub struct Written {
 }
 
 /// Writes the training split, any test split and the tokenizer into `folder`, which must be absent
-/// or empty. It appears whole or not at all.
+/// or empty. No file appears there until all are whole.
 pub fn write_shards(
     settings: &DataSettings,
     tokenizer: &Tokenizer,
@@ -43,11 +43,16 @@ pub fn write_shards(
     );
     let cannot_write = || format!("cannot write {shown}");
     let folder = std::path::absolute(folder).with_context(cannot_write)?;
-    let parent = folder.parent().with_context(cannot_write)?;
-    fs::create_dir_all(parent).with_context(cannot_write)?;
-    let beside = tempfile::tempdir_in(parent).with_context(cannot_write)?;
+    // One that exists may be a mount point or a link, which no other folder can replace.
+    let exists = folder.exists();
+    let home = match exists {
+        true => folder.as_path(),
+        false => folder.parent().with_context(cannot_write)?,
+    };
+    fs::create_dir_all(home).with_context(cannot_write)?;
+    let hidden = tempfile::tempdir_in(home).with_context(cannot_write)?;
     // A folder within it has the usual permissions, where its own are the owner's alone.
-    let staging = beside.path().join("shards");
+    let staging = hidden.path().join("shards");
     fs::create_dir(&staging)?;
 
     let splits = [
@@ -70,8 +75,17 @@ pub fn write_shards(
         });
     }
     tokenizer.save(&staging)?;
-    fs::rename(staging, &folder).with_context(cannot_write)?;
+    match exists {
+        true => move_files(&staging, &folder),
+        false => fs::rename(&staging, &folder),
+    }
+    .with_context(cannot_write)?;
     Ok(written)
+}
+
+fn move_files(from: &Path, to: &Path) -> io::Result<()> {
+    let files = fs::read_dir(from)?.collect::<io::Result<Vec<_>>>()?;
+    (files.iter()).try_for_each(|file| fs::rename(file.path(), to.join(file.file_name())))
 }
 
 /// Writes `STEM-00000.npy` and on, and gives the number of ids.

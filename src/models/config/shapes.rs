@@ -3,6 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
+use super::DecoderConfig;
+
 /// Width, MLP, layers, heads, KV heads and vocabulary.
 type Sizes = [usize; 6];
 
@@ -81,6 +83,11 @@ pub fn scale(config: &mut Value, scale: usize) -> Result<()> {
     ensure!(scale.is_power_of_two(), "it must be a power of two");
     let (all, left) = (scale.ilog2() / 3, scale.ilog2() % 3);
     let (inner, width) = (all + u32::from(left > 0), all + u32::from(left > 1));
+    if inner != width {
+        // Where it follows from the width, twice the heads would each be half as wide.
+        let head_dim = DecoderConfig::from_json(config)?.head_dim;
+        decoder(config)["head_dim"] = head_dim.into();
+    }
     for (key, doublings) in [
         ("num_hidden_layers", all),
         ("num_attention_heads", inner),

@@ -134,6 +134,16 @@ fn what_is_not_built_or_makes_no_sense_is_refused_by_name() {
 }
 
 #[test]
+fn scaling_adds_heads_and_keeps_their_width() {
+    for (scale, expected) in [(2, [768, 24, 64]), (4, [1536, 24, 64])] {
+        let mut json = shapes::named("llama-160m").unwrap();
+        shapes::scale(&mut json, scale).unwrap();
+        let c = DecoderConfig::from_json(&json).unwrap();
+        assert_eq!([c.hidden_size, c.heads, c.head_dim], expected);
+    }
+}
+
+#[test]
 fn a_config_with_any_value_anywhere_is_refused_or_sound() {
     let cases = cases();
     let keys: Vec<_> = cases
