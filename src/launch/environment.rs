@@ -2,7 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 
-/// `ft`'s own variables. They win over any other launcher's.
+/// Slurm's steps above this number are not `srun`'s: a batch script, or the shell of `salloc`.
+const LAST_SLURM_STEP: u32 = 0xffff_fff0;
+
+/// `ft`'s own variables. They win over Slurm's.
 pub mod variable {
     /// The number of nodes, in place of `--nodes`.
     pub const NODES: &str = "FT_NODES";
@@ -162,9 +165,10 @@ impl Variables<'_> {
 
     fn slurm(&self) -> Result<Found> {
         // A batch script has the allocation's variables too, but it is no task of `srun`'s.
+        let is_special = |step: &str| step.parse().is_ok_and(|step: u32| step > LAST_SLURM_STEP);
         let is_task = self
             .text(&["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"])
-            .is_some();
+            .is_some_and(|step| !is_special(&step));
         let Some(rank) = self.number(&["SLURM_PROCID"])?.filter(|_| is_task) else {
             return Ok(None);
         };
@@ -267,10 +271,13 @@ mod tests {
         let tasks = |count| format!("{batch} SLURM_STEP_NUM_TASKS={count}");
         let pods = "NNODES=4 WORLD_SIZE=32 JOB_COMPLETION_INDEX=1 FT_COORDINATOR=a.b";
         let slices = format!("{pods} FT_JOB_INDEX=1 FT_NODES_PER_JOB=2");
+        let salloc = "SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NNODES=2 \
+            SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1";
         for (flag, variables, expected) in [
             (Some(2), "", "no job"),
             (None, "JOB_COMPLETION_INDEX=3", "no job"),
             (Some(2), batch, "no job"),
+            (Some(2), salloc, "no job"),
             (
                 None,
                 torchrun,
