@@ -42,9 +42,10 @@ pub fn among_others(
     if !is_first {
         limit_thread(LevelFilter::Error);
     }
-    let world = World::join(seat, job).map_err(|error| match is_first {
-        true => error,
-        false => Reported(exit::status(&error)).into(),
+    // A refusal ends the job, so the first rank may come too late to hear of it.
+    let world = World::join(seat, job).map_err(|error| match exit::status(&error) {
+        status if !is_first && status != exit::BAD_CONFIG => Reported(status).into(),
+        _ => error,
     })?;
     if world.local_rank() > 0 {
         limit_thread(LevelFilter::Error);
