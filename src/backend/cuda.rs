@@ -17,6 +17,8 @@ use crate::{
     kernels::cuda::{Cuda, Driver, cache_folder},
 };
 
+pub const IS_BUILT: bool = true;
+
 /// How many GPUs this process can use.
 pub fn count() -> Result<usize> {
     let count = Cuda::count().ok().filter(|&count| count > 0);

@@ -5,6 +5,8 @@ use anyhow::{Result, bail};
 use super::Backend;
 use crate::comm::World;
 
+pub const IS_BUILT: bool = false;
+
 pub fn count() -> Result<usize> {
     bail!(
         "this build of ft has no CUDA. Install the CUDA toolkit and NCCL, then ft with `cargo install --features cuda`"

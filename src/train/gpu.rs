@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 
 use super::engine::Devices;
 use crate::{
     backend::{Backend, cuda},
     comm::World,
-    settings::{self, Settings},
+    settings::{self, BadConfig, Settings},
 };
 
 /// NVIDIA's driver makes this file.
@@ -41,11 +41,17 @@ pub fn mention_unused(settings: &Settings) {
 }
 
 pub fn devices(asked: Option<usize>) -> Result<Devices> {
-    let (found, count) = cuda::count().map(|found| (found, asked.unwrap_or(found)))?;
-    ensure!(
-        count <= found,
-        "--devices is {count}, but CUDA finds {found}. For processes on the CPU, set backend=cpu"
-    );
+    // A restart may land on a node with a sound GPU, but never gets another build.
+    let found = cuda::count().map_err(|error| match cuda::IS_BUILT {
+        true => error,
+        false => BadConfig::mark(error),
+    })?;
+    let count = asked.unwrap_or(found);
+    if count > found {
+        return Err(BadConfig::mark(anyhow!(
+            "--devices is {count}, but CUDA finds {found}. For processes on the CPU, set backend=cpu"
+        )));
+    }
     Ok(Devices {
         count,
         share_a_process: false,
