@@ -5,6 +5,8 @@ use std::{cell::Cell, io};
 use console::{Term, style};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use super::secrets::without_secrets;
+
 /// Prints this crate's log records from now on, unless the program already has a logger.
 pub fn log_to_stderr() {
     if log::set_logger(&Logger).is_ok() {
@@ -50,6 +52,7 @@ fn print(record: &Record) -> io::Result<()> {
         Level::Warn => style("warning: ").yellow().bold(),
         _ => style(""),
     };
-    terminal.write_line(&format!("{}{}", label.for_stderr(), record.args()))?;
+    let line = format!("{}{}", label.for_stderr(), record.args());
+    terminal.write_line(&without_secrets(&line))?;
     terminal.flush()
 }

@@ -9,6 +9,7 @@ mod page;
 mod progress;
 mod record;
 mod sample;
+mod secrets;
 mod tensorboard;
 mod times;
 

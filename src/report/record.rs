@@ -1,17 +1,14 @@
 //! `report.json`: what a report needs to know of a run, beside its metrics.
 
-use std::borrow::Cow;
 use std::fs;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
-use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Sample, Times, Utilisation};
+use super::{Sample, Times, Utilisation, secrets::without_secrets};
 use crate::{data::Counts, hub::write_atomically, settings::Settings};
 
 const FORMAT: u64 = 1;
@@ -156,7 +153,7 @@ impl Setting {
     /// Every setting that a run saves.
     pub fn all(settings: &Settings) -> Result<Vec<Self>> {
         let values = |settings: &Settings| -> Result<Map<String, Value>> {
-            Ok(serde_saphyr::from_str(&without_tokens(
+            Ok(serde_saphyr::from_str(&without_secrets(
                 &settings.to_yaml()?,
             ))?)
         };
@@ -212,7 +209,7 @@ impl SplitCounts {
 
 /// Both ends of a long text, since a prompt's question is often at its end.
 fn abridged(text: &str) -> String {
-    let characters: Vec<char> = without_tokens(text).chars().collect();
+    let characters: Vec<char> = without_secrets(text).chars().collect();
     let half = LONGEST_TEXT / 2;
     match characters.len().saturating_sub(LONGEST_TEXT) {
         0 => String::from_iter(characters),
@@ -224,17 +221,10 @@ fn abridged(text: &str) -> String {
     }
 }
 
-/// Blanks whatever has the form of a Hub token. Reports are passed around, and a token can reach
-/// one through a prompt, a path or the data.
-pub(super) fn without_tokens(text: &str) -> Cow<'_, str> {
-    static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new("hf_(?:[a-z]+_)?[A-Za-z0-9]{30,}").expect("the pattern is valid")
-    });
-    TOKEN.replace_all(text, "hf_REDACTED")
-}
-
 /// Replaces a file that someone may be reading.
 pub(super) fn publish(path: &Path, text: &str) -> Result<()> {
-    write_atomically(path, |file| file.write_all(without_tokens(text).as_bytes()))
-        .with_context(|| format!("cannot write {}", path.display()))
+    write_atomically(path, |file| {
+        file.write_all(without_secrets(text).as_bytes())
+    })
+    .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use prost::Message;
 use serde::Serialize;
 
-use super::{Sample, Setting, record::without_tokens};
+use super::{Sample, Setting, secrets::without_secrets};
 use proto::{
     Event, HParamsPluginData, PluginData, Scalar, SessionLog, SessionStartInfo, Summary,
     SummaryMetadata, SummaryValue, TensorProto,
@@ -191,7 +191,7 @@ fn text(tag: &str, markdown: String) -> SummaryValue {
 /// Markdown that shows the text as it is: a block whose fence is longer than any in the text.
 fn verbatim(text: &str) -> String {
     // Markdown drops these two, and the backticks on either side would join.
-    let text = without_tokens(text).replace(['\x02', '\x03'], "\u{fffd}");
+    let text = without_secrets(text).replace(['\x02', '\x03'], "\u{fffd}");
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let fence = "`".repeat(longest.max(2) + 1);
     format!("{fence}\n{text}\n{fence}\n")
