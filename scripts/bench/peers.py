@@ -2,9 +2,10 @@
 
     peers.py trl CONFIG         train with TRL's SFTTrainer
     peers.py torch CONFIG       train with a bare, compiled PyTorch loop
+    peers.py layers CONFIG      the same, compiled layer by layer
     peers.py model NAME FOLDER  write a model with random weights
 
-Both peers write metrics.jsonl in the config's output_dir, under ft's names.
+Each trainer writes metrics.jsonl in the config's output_dir, under ft's names.
 """
 
 import functools
@@ -139,7 +140,7 @@ def token_rows(config: dict[str, Any]) -> Iterator[Batch]:
         yield {"input_ids": ids}, torch.nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED)
 
 
-def tuned_loss(model: Any, compiles: bool) -> Loss:
+def tuned_loss(model: Any, compiles: bool, by_layer: bool = False) -> Loss:
     """The body compiled, and the head compiled and on supervised rows only."""
     cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
 
@@ -152,8 +153,9 @@ def tuned_loss(model: Any, compiles: bool) -> Loss:
         logits = model.lm_head(hidden).float()
         return torch.nn.functional.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets)
 
-    whole = torch.compile(body, dynamic=False, disable=not compiles or model.device.type != "cpu")
-    if compiles and model.device.type != "cpu":
+    by_layer = by_layer or model.device.type != "cpu"
+    whole = torch.compile(body, dynamic=False, disable=not compiles or by_layer)
+    if compiles and by_layer:
         # Layer by layer, as torchtitan does on GPUs: they share one compilation.
         for module in model.modules():
             if isinstance(module, GradientCheckpointingLayer):
@@ -183,27 +185,47 @@ def eager_loss(model: Any) -> Loss:
     return loss
 
 
+def with_lora(model: Any, config: dict[str, Any]) -> Any:
+    lora = LoraConfig(
+        r=config["lora_r"],
+        lora_alpha=config["lora_alpha"],
+        lora_dropout=config["lora_dropout"],
+        target_modules=config["lora_target_modules"],
+    )
+    return get_peft_model(model, lora)
+
+
+def load_model(config: dict[str, Any], device: str = "cpu") -> Any:
+    folder = config["model_name_or_path"]
+    loader = auto_class(AutoConfig.from_pretrained(folder))
+    return loader.from_pretrained(folder, dtype=config["dtype"], device_map=device)
+
+
+def adamw(model: Any, config: dict[str, Any]) -> Any:
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.optim.AdamW(trainable, config["learning_rate"], weight_decay=0.0, fused=True)
+
+
+def autocast(config: dict[str, Any], device: str = "cpu") -> Any:
+    return torch.autocast(device, torch.bfloat16, enabled=config["bf16"])
+
+
 def train_loop(
     config: dict[str, Any], batches: Iterator[Batch], loss_of: Callable[[Any], Loss], device: str = "cpu"
 ) -> None:
     torch.manual_seed(0)
-    folder = config["model_name_or_path"]
-    loader = auto_class(AutoConfig.from_pretrained(folder))
-    model = loader.from_pretrained(folder, dtype=config["dtype"], device_map=device).train()
+    model = load_model(config, device)
     if config.get("use_peft"):
-        lora = LoraConfig(
-            r=config["lora_r"], lora_alpha=config["lora_alpha"], target_modules=config["lora_target_modules"]
-        )
-        model = get_peft_model(model, lora).get_base_model()
-    trainable = [weight for weight in model.parameters() if weight.requires_grad]
-    optimiser = torch.optim.AdamW(trainable, config["learning_rate"], weight_decay=0.0, fused=True)
+        model = with_lora(model, config).get_base_model()
+    optimiser = adamw(model.train(), config)
+    trainable = optimiser.param_groups[0]["params"]
     loss, accumulation = loss_of(model), config.get("gradient_accumulation_steps", 1)
 
     log, tokens = StepLog(config["output_dir"]), 0
     for _ in range(config["max_steps"]):
         total = torch.zeros((), device=device)
         for inputs, targets in itertools.islice(batches, accumulation):
-            with torch.autocast(device, torch.bfloat16):
+            with autocast(config, device):
                 moved = {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}
                 part = loss(moved, targets) / accumulation
             part.backward()
@@ -215,11 +237,11 @@ def train_loop(
         log.write(total.item(), norm.item(), tokens)
 
 
-def train_torch(path: str) -> None:
+def train_torch(path: str, by_layer: bool = False) -> None:
     config = yaml.safe_load(Path(path).read_text())
     has_pictures = reads_pictures(AutoConfig.from_pretrained(config["model_name_or_path"]))
     batches = (pictured_rows if has_pictures else equal_rows)(config)
-    train_loop(config, batches, functools.partial(tuned_loss, compiles=True))
+    train_loop(config, batches, functools.partial(tuned_loss, compiles=True, by_layer=by_layer))
 
 
 def write_model(name: str, folder: str, tokenizer: str = SMOL, device: str = "cpu") -> None:
@@ -238,5 +260,10 @@ def write_model(name: str, folder: str, tokenizer: str = SMOL, device: str = "cp
 
 
 if __name__ == "__main__":
-    jobs: dict[str, Any] = {"trl": train_trl, "torch": train_torch, "model": write_model}
+    jobs: dict[str, Any] = {
+        "trl": train_trl,
+        "torch": train_torch,
+        "layers": functools.partial(train_torch, by_layer=True),
+        "model": write_model,
+    }
     jobs[sys.argv[1]](*sys.argv[2:])

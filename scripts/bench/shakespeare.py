@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from data import run
+import cpu
+from processes import run
 from train import CACHE, WARM_UP_STEPS, build_ft, peer_environment
 
 RECIPE = ["--recipe", "tiny-shakespeare", "preset=llama-mini"]
@@ -44,16 +45,16 @@ def draw_windows(tokens: Path, folder: Path, rows: int, length: int) -> None:
 
 
 def measure(command: list[str], environment: dict[str, str], output: Path) -> tuple[Result, str]:
-    printed, seconds, peak = run(command, environment)
+    finished = run(command, environment)
     rows = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     steps = [row for row in rows if "loss" in row]
     return Result(
-        seconds=seconds,
+        seconds=finished.seconds,
         step_seconds=sum(row["step_time"] for row in steps[WARM_UP_STEPS:]),
-        peak_mb=peak,
+        peak_mb=finished.peak_bytes / 1e6,
         train=[(row["step"], row["loss"]) for row in steps],
         held_out=[(row["step"], row["eval_loss"]) for row in rows if "eval_loss" in row],
-    ), printed
+    ), finished.output
 
 
 def smoothed(curve: Curve, points: int = 100) -> Curve:
@@ -98,11 +99,13 @@ def chart(results: dict[str, Result]) -> str:
     return "\n".join([head, *parts, "</svg>\n"])
 
 
-def compare(ft: str, text: Path, steps: int | None, scratch: Path) -> tuple[dict[str, Result], str]:
+def compare(
+    ft: str, text: Path, steps: int | None, bf16: bool, scratch: Path
+) -> tuple[dict[str, Result], str]:
     """Each trainer's result, and what ft's model wrote."""
-    recipe = yaml.safe_load(run([ft, "train", "--dry-run", *RECIPE], {})[0])
+    recipe = yaml.safe_load(run([ft, "train", "--dry-run", *RECIPE]).output)
     steps = steps or recipe["max_steps"]
-    run([ft, "tokenize", "--out", str(scratch / "tokens"), *RECIPE, f"dataset_name={text}"], {})
+    run([ft, "tokenize", "--out", str(scratch / "tokens"), *RECIPE, f"dataset_name={text}"])
     rows = steps * recipe["global_batch_size"]
     draw_windows(scratch / "tokens/train-00000.npy", scratch / "windows", rows, recipe["max_length"])
     settings = {
@@ -110,7 +113,7 @@ def compare(ft: str, text: Path, steps: int | None, scratch: Path) -> tuple[dict
         "train_sampling_strategy": "sequential",
         "dataloader_drop_last": False,
         "backend": "cpu",
-        "bf16": True,
+        "bf16": bf16,
         "max_steps": steps,
         "warmup_steps": math.ceil(recipe["warmup_steps"] * steps / recipe["max_steps"]),
         "eval_steps": max(steps // EVALUATIONS, WARM_UP_STEPS + 1),
@@ -119,7 +122,7 @@ def compare(ft: str, text: Path, steps: int | None, scratch: Path) -> tuple[dict
     }
     train = [ft, "train", *RECIPE, *(f"{key}={value}" for key, value in settings.items())]
     start, ours, theirs = scratch / "start", scratch / "ft", scratch / "torch"
-    run([*train, f"output_dir={start}", "max_steps=1", "learning_rate=0", "eval_strategy=no"], {})
+    run([*train, f"output_dir={start}", "max_steps=1", "learning_rate=0", "eval_strategy=no"])
     result, printed = measure([*train, f"output_dir={ours}"], {}, ours)
     command = [*PEER, str(ours / "settings.yaml"), str(start), str(theirs)]
     return {"ft": result, "Tuned PyTorch": measure(command, peer_environment(CACHE), theirs)[0]}, printed
@@ -131,15 +134,18 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="the length of the run (default: the preset's)")
     parser.add_argument("--svg", type=Path, help="where to write the curves")
     parser.add_argument("--ft", help="the binary to time (default: build this repository for release)")
+    cpu.add_precision(parser)
     args = parser.parse_args()
     if args.steps is not None and args.steps <= WARM_UP_STEPS:
         parser.error(f"--steps must be above {WARM_UP_STEPS}")
     with tempfile.TemporaryDirectory() as scratch:
-        results, printed = compare(args.ft or build_ft(), args.text, args.steps, Path(scratch))
+        ft, bf16 = args.ft or build_ft(), args.precision == "bf16"
+        results, printed = compare(ft, args.text, args.steps, bf16, Path(scratch))
     if args.svg:
         args.svg.write_text(chart(results))
 
     print(printed)
+    print(cpu.describe(args.precision), end="\n\n")
     print("| Trainer | Validation loss | Whole run | Steps after the warm-up | Peak memory |")
     print("|---|---|---|---|---|")
     for name, result in results.items():

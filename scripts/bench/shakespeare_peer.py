@@ -39,7 +39,7 @@ def main(settings: str, start: str, output: str) -> None:
     )
 
     def mean_loss(rows: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=config["bf16"]):
             logits = model(rows[:, :-1], use_cache=False).logits
         return torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), rows[:, 1:].flatten())
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from data import run
+from processes import run
 from train import build_ft
 
 SHARD_MILLIONS = 50
@@ -45,9 +45,9 @@ def main() -> None:
             for length in args.lengths:
                 command = [ft, "data", "--check", "--examples=0", "preset=llama-160m", f"max_length={length}"]
                 command += ["tokenizer_name_or_path=builtin:bytes", "global_batch_size=128"]
-                printed, seconds, peak = run([*command, f"dataset_name={folder}"], {})
-                [read] = re.findall(r"Read and checked ([\d,]+) tokens", printed)
-                rate = int(read.replace(",", "")) / seconds
+                finished = run([*command, f"dataset_name={folder}"])
+                [read] = re.findall(r"Read and checked ([\d,]+) tokens", finished.output)
+                rate, peak = int(read.replace(",", "")) / finished.seconds, finished.peak_bytes / 1e6
                 print(f"| {millions:,} M | {length} | {rate / 1e6:,.0f} M | {peak:,.0f} MB |")
 
 

@@ -7,15 +7,18 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 from huggingface_hub import snapshot_download
 
+import cpu
 from figures import WARM_UP_STEPS, after_warm_up, markdown, training_rows
-from workloads import GSM8K, RANDOM_MODELS, SHAKESPEARE, WORKLOADS, Workload
+from processes import run
+from workloads import GSM8K, PRECISIONS, RANDOM_MODELS, SHAKESPEARE, SMOL, WORKLOADS, Workload
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 PEERS = [sys.executable, str(Path(__file__).with_name("peers.py"))]
@@ -33,69 +36,73 @@ class Result:
     first_step_ends: float
 
 
-def build_ft() -> str:
-    command = ["cargo", "build", "--release", "--bin", "ft", "--message-format=json-render-diagnostics"]
+def build_ft(target: str = "--bin=ft") -> str:
+    command = ["cargo", "build", "--release", target, "--message-format=json-render-diagnostics"]
     messages = subprocess.run(command, cwd=REPOSITORY, check=True, stdout=subprocess.PIPE, text=True).stdout
     return next(path for line in messages.splitlines() if (path := json.loads(line).get("executable")))
 
 
-def model_folder(name: str, cache: Path) -> str:
+def model_folder(name: str, cache: Path, tokenizer: str = SMOL) -> str:
     """Downloads or writes the model, so that no trainer's start-up includes that."""
     if name not in RANDOM_MODELS:
         return snapshot_download(name, allow_patterns=["*.safetensors", "*config.json", "*token*.json"])
     folder = cache / name
     if not folder.exists():
         unfinished = cache / f"{name}.unfinished"
-        subprocess.run([*PEERS, "model", name, str(unfinished)], check=True)
+        run([*PEERS, "model", name, str(unfinished), tokenizer])
         unfinished.rename(folder)
     return str(folder)
 
 
-def peer_environment(cache: Path) -> dict[str, str]:
+def peer_environment(cache: Path, threads: str | None = None) -> dict[str, str]:
     tcmalloc = ctypes.util.find_library("tcmalloc_minimal") or ctypes.util.find_library("tcmalloc")
     if not tcmalloc:
         sys.exit("The peers are timed with tcmalloc. Install it (on Debian, libtcmalloc-minimal4).")
+    # Every core that ft may use, where torch would take half of a machine that reports hyper-threads.
+    threads = threads or os.environ.get("OMP_NUM_THREADS", str(cpu.cores()))
     return {
         "LD_PRELOAD": tcmalloc,
-        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
-        # Every core that ft may use, where torch would take half of a machine that reports hyper-threads.
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0)))),
+        # A compiled kernel has its number of threads written into it.
+        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor" / threads),
+        "OMP_NUM_THREADS": threads,
     }
 
 
 def measure(command: list[str], environment: dict[str, str], output: Path) -> Result:
-    """Runs one trainer. Start-up time and peak memory are taken from outside, the same way for all."""
-    metrics, log = output / "metrics.jsonl", output.with_suffix(".log")
-    with log.open("w") as file:
-        started = time.perf_counter()
-        process = subprocess.Popen(command, env=os.environ | environment, stdout=file, stderr=file)
-    while not (metrics.exists() and metrics.stat().st_size):
-        if os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            break
-        time.sleep(0.02)
-    first_step_ends = time.perf_counter() - started
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"{log.read_text()}\n{' '.join(command)} failed with status {process.returncode}.")
-
+    """Runs one trainer, which writes its metrics in `output`."""
+    finished = run(command, environment, milestone=lambda: training_rows(output))
     rows = training_rows(output)
     return Result(
         *after_warm_up(rows),
-        peak_gib=usage.ru_maxrss / 2**20,
-        first_step_starts=first_step_ends - rows[0]["step_time"],
-        first_step_ends=first_step_ends,
+        peak_gib=finished.peak_bytes / 2**30,
+        first_step_starts=finished.milestone - rows[0]["step_time"],
+        first_step_ends=finished.milestone,
     )
 
 
-def run(workload: Workload, model: str, trainer: str, args: argparse.Namespace) -> Result:
+@contextmanager
+def prepared(workload: Workload, args: argparse.Namespace) -> Iterator[Path]:
+    """The workload's config, in a scratch folder with its rows in `data` and its output in `run`."""
     with tempfile.TemporaryDirectory(dir=args.cache) as scratch:
-        output, config = Path(scratch, "run"), Path(scratch, "config.yaml")
-        settings = workload.prepare(model, Path(scratch), args.data)
-        config.write_text(yaml.safe_dump(settings | {"max_steps": WARM_UP_STEPS + args.steps}))
+        settings = workload.prepare(model_folder(workload.model, args.cache), Path(scratch), args.data)
+        config = Path(scratch, "config.yaml")
+        config.write_text(yaml.safe_dump(settings | PRECISIONS[args.precision]))
+        yield config
+
+
+def time_trainer(workload: Workload, trainer: str, args: argparse.Namespace) -> Result:
+    """`trainer` is `ft`, `library` or a job of peers.py."""
+    with prepared(workload.with_settings(max_steps=WARM_UP_STEPS + args.steps), args) as config:
+        environment = workload.environment
         if trainer == "ft":
-            return measure([args.ft, "train", "--config", str(config), "backend=cpu"], {}, output)
-        return measure([*PEERS, trainer, str(config)], peer_environment(args.cache), output)
+            command = [args.ft, "train", "--config", str(config), "backend=cpu"]
+        elif trainer == "library":
+            settings = yaml.safe_load(config.read_text())
+            command = [args.library, *(f"{key}={value}" for key, value in settings.items()), "backend=cpu"]
+        else:
+            command = [*PEERS, trainer, str(config)]
+            environment = peer_environment(args.cache, environment.get("OMP_NUM_THREADS"))
+        return measure(command, environment, config.with_name("run"))
 
 
 def table(results: dict[tuple[str, str], Result]) -> str:
@@ -121,31 +128,42 @@ def table(results: dict[tuple[str, str], Result]) -> str:
     return markdown(rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def positive(word: str) -> int:
+    if int(word) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(word)
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the options of every script that runs the workloads."""
     parser.add_argument("--data", type=Path, required=True, help=f"the folder with {GSM8K} and {SHAKESPEARE}")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
-    parser.add_argument("--steps", type=int, default=8, help="timed steps after the warm-up (default: 8)")
     parser.add_argument("--ft", help="the binary to time (default: build this repository for release)")
-    parser.add_argument("--cache", type=Path, default=CACHE, help="for random models and compiled kernels")
+    parser.add_argument("--cache", type=Path, default=CACHE, help="for random models, kernels and runs")
+    cpu.add_precision(parser)
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
     for name in [GSM8K, SHAKESPEARE]:
         if not (args.data / name).is_file():
             parser.error(f"--data {args.data} has no {name}; docs/benchmarks.md says where to get it")
     args.cache = args.cache.resolve()
     args.cache.mkdir(parents=True, exist_ok=True)
+    print(cpu.describe(args.precision), end="\n\n", flush=True)
+    return args
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    parser.add_argument("--steps", type=positive, default=8, help="timed steps (default: 8)")
+    args = parse(parser)
     if "ft" in args.trainers and not args.ft:
         args.ft = build_ft()
 
     results = {}
     for workload in args.workloads:
-        model = model_folder(WORKLOADS[workload].model, args.cache)
         for trainer in args.trainers:
             print(f"{workload}, {TRAINERS[trainer]}: ", end="", file=sys.stderr, flush=True)
-            result = results[workload, trainer] = run(WORKLOADS[workload], model, trainer, args)
+            result = results[workload, trainer] = time_trainer(WORKLOADS[workload], trainer, args)
             print(f"{result.tokens_per_second:,.0f} tokens/s", file=sys.stderr)
     print(table(results))
 

@@ -1,10 +1,11 @@
 """The workloads: a model, its rows, and the flat config that ft and both peers are given."""
 
+import functools
 import json
 import random
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,7 @@ COMMON = {
     "save_strategy": "no",
     "report_to": "none",
 }
+PRECISIONS: dict[str, dict[str, Any]] = {"bf16": {}, "f32": {"bf16": False, "dtype": "float32"}}
 
 
 def gsm8k_completions(data: Path) -> list[dict[str, str]]:
@@ -92,9 +94,9 @@ def gsm8k_text(data: Path) -> list[dict[str, str]]:
     return [{"text": row["prompt"] + row["completion"]} for row in gsm8k_completions(data)]
 
 
-def shakespeare(data: Path) -> list[dict[str, str]]:
-    """Pieces of well over 512 tokens, which `max_length` then cuts to exactly that."""
-    pieces = textwrap.wrap((data / SHAKESPEARE).read_text(), 2400, replace_whitespace=False)
+def shakespeare(data: Path, characters: int = 2400) -> list[dict[str, str]]:
+    """Pieces of well over `max_length` tokens, which it then cuts to exactly that."""
+    pieces = textwrap.wrap((data / SHAKESPEARE).read_text(), characters, replace_whitespace=False)
     return [{"text": piece} for piece in pieces[:-1]]
 
 
@@ -143,6 +145,10 @@ class Workload:
     rows: Callable[[Path], list[dict[str, Any]]]
     settings: dict[str, Any]
     pictures: bool = False
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def with_settings(self, **settings: Any) -> "Workload":
+        return replace(self, settings=self.settings | settings)
 
     def prepare(self, model: str, scratch: Path, public_data: Path) -> dict[str, Any]:
         """Writes the rows in `scratch`, and gives the config of a run in its folder `run`."""
@@ -168,6 +174,24 @@ WORKLOADS = {
     ),
 }
 
+SMOL_LORA = WORKLOADS["smol-lora"]
+VARIATIONS = {
+    "batch-1": SMOL_LORA.with_settings(per_device_train_batch_size=1),
+    # PyTorch cannot hold 64 rows' activations. To ft only the product matters.
+    "batch-64": SMOL_LORA.with_settings(per_device_train_batch_size=16, gradient_accumulation_steps=4),
+    "length-16": Workload(SMOL, shakespeare, SEVEN | {"max_length": 16}),
+    "length-8192": Workload(
+        SMOL,
+        functools.partial(shakespeare, characters=40_000),
+        SEVEN | {"max_length": 8192, "per_device_train_batch_size": 1},
+    ),
+    "rank-4": SMOL_LORA.with_settings(lora_r=4, lora_alpha=8),
+    "rank-128": SMOL_LORA.with_settings(lora_r=128, lora_alpha=256),
+    "dropout": SMOL_LORA.with_settings(lora_dropout=0.1),
+    "f32": SMOL_LORA.with_settings(**PRECISIONS["f32"]),
+    "one-thread": replace(SMOL_LORA, environment={"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}),
+}
+
 QWEN3_LORA = lora(16, 32, PROJECTIONS, batch=2) | {"gradient_accumulation_steps": 4}
 EVERY_WEIGHT = {"dtype": "float32", "learning_rate": 2e-5}
 
@@ -190,6 +214,11 @@ GPU_WORKLOADS = {
 TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY_DECODER = TINY | {"num_key_value_heads": 1, "head_dim": 16, "vocab_size": 32000}
 RANDOM_MODELS["qwen3-tiny"] = QWEN3 | TINY_DECODER
+RANDOM_MODELS["llama-tiny"] = TINY_DECODER | {
+    "model_type": "llama",
+    "vocab_size": 320,
+    "max_position_embeddings": 8192,
+}
 RANDOM_MODELS["paligemma2-tiny"] = {
     "model_type": "paligemma",
     "projection_dim": 32,

@@ -1,0 +1,102 @@
+"""Time ft on a CPU beside its peers, and say which rows miss their goals. See docs/benchmarks.md."""
+
+import argparse
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import jobs
+import processes
+from goals import Absent, Figure
+from train import REPOSITORY, build_ft, model_folder, parse, positive
+from workloads import SMOL_LORA, VARIATIONS, WORKLOADS, Workload
+
+Job = Callable[[Workload, argparse.Namespace], Iterator[Figure]]
+
+ROWS: dict[str, tuple[Job, Workload]] = {
+    name: (functools.partial(jobs.training, name), workload)
+    for name, workload in (WORKLOADS | VARIATIONS).items()
+}
+ROWS |= {
+    "evaluation": (jobs.evaluation, SMOL_LORA),
+    "load": (jobs.load, jobs.BRIEF_2B),
+    "save": (jobs.save, jobs.BRIEF_2B),
+    "merge": (jobs.merge, jobs.BRIEF_2B),
+    "resume": (jobs.resume, jobs.BRIEF_2B),
+    "data": (jobs.prepare_data, SMOL_LORA),
+    "plan": (jobs.plan, jobs.BRIEF_2B),
+    "library": (jobs.library, SMOL_LORA),
+    "generate": (jobs.generate, SMOL_LORA),
+    "generate-batch": (jobs.generate_in_batches, jobs.QUESTIONS),
+}
+# The widths are fixed, since a line is printed before the later ones are known.
+COLUMNS = {"Row": 15, "Figure": 14, "ft": 16, "Peer": 13, "Peer's": 16, "Ratio": 7, "Goal": 5, "Verdict": 7}
+COLUMNS["Note"] = 4
+
+
+def show(*cells: str) -> None:
+    print(f"| {' | '.join(map(str.ljust, cells, COLUMNS.values()))} |", flush=True)
+
+
+def tiny(workload: Workload, cache: Path) -> Workload:
+    """The same settings on a tiny random model and few rows."""
+    model = "paligemma2-tiny" if workload.pictures else "llama-tiny"
+    tokenizer = REPOSITORY / "tests/fixtures/models" / ("gemma" if workload.pictures else "qwen3")
+    model_folder(model, cache, str(tokenizer))
+    return replace(workload, model=model, rows=lambda folder: workload.rows(folder)[:64])
+
+
+def measure(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Prints the row's lines, and yields each one's verdict and name."""
+    job, workload = ROWS[name]
+    try:
+        for figure in job(tiny(workload, args.cache) if args.dry else workload, args):
+            verdict = "dry" if args.dry else "met" if figure.ratio >= figure.goal else "MISSED"
+            ours, theirs = (
+                f"{x:,.{1 if x >= 10 else 3}f} {figure.unit}" for x in [figure.ours, figure.theirs]
+            )
+            ratios = f"{figure.ratio:.2f}×", f"{figure.goal:g}×"
+            show(name, figure.what, ours, figure.peer, theirs, *ratios, verdict, figure.note)
+            yield verdict, f"{name}, {figure.what}, against {figure.peer}: {' of '.join(ratios)}"
+    except Absent as reason:
+        show(name, *[""] * 6, "ABSENT", str(reason))
+        yield "ABSENT", f"{name}: {reason}"
+    except (Exception, SystemExit) as error:
+        print(f"{name}: {type(error).__name__}: {error}", file=sys.stderr)
+        show(name, *[""] * 6, "FAILED", "see standard error")
+        yield "FAILED", name
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="NAME", help=f"of {', '.join(ROWS)}"
+    )
+    parser.add_argument("--steps", type=positive, help="timed steps (default: 8, or 1 with --dry)")
+    parser.add_argument("--dry", action="store_true", help="only show that the rows run, on tiny models")
+    args = parse(parser)
+    args.steps = args.steps or (1 if args.dry else 8)
+    # Where cargo puts the example, if the binary was given.
+    args.library = args.ft and str(Path(args.ft).parent / "examples/tune")
+    args.ft = args.ft or build_ft()
+    if args.dry:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        processes.preload(["job_peers", "transformers.models.llama.modeling_llama"])
+
+    show(*COLUMNS)
+    show(*("-" * width for width in COLUMNS.values()))
+    lines = [line for name in args.rows for line in measure(name, args)]
+    wanting = sorted(line for line in lines if line[0] not in ["met", "dry"])
+    print()
+    for verdict, line in wanting:
+        print(f"- {verdict} {line}")
+    if not wanting:
+        print("Every row ran. The figures of a dry run mean nothing." if args.dry else "Every goal is met.")
+    sys.exit(any(verdict != "ABSENT" for verdict, _ in wanting))
+
+
+if __name__ == "__main__":
+    main()
