@@ -1,6 +1,7 @@
 //! The command line: argument parsing and printing, nothing else.
 
 mod cluster;
+mod completions;
 mod data;
 mod doctor;
 mod eval;
@@ -67,6 +68,8 @@ enum Command {
     Jobs(jobs::Args),
     /// Show the hardware and Hub access found, and test the tuned kernels
     Doctor,
+    /// Print a script that completes commands, recipes and settings in a shell
+    Completions(completions::Args),
     /// One of the processes that `--devices` starts. Its number is there for `ps` to show
     #[command(name = launch::RANK_COMMAND, hide = true)]
     Rank { number: usize },
@@ -89,6 +92,7 @@ pub fn main() -> ExitCode {
         Command::Push(args) => args.run(),
         Command::Jobs(args) => args.run(),
         Command::Doctor => doctor::run(),
+        Command::Completions(args) => args.run(Cli::command()),
         Command::Rank { .. } => launch::supervised_rank().and_then(train::show),
     };
     match outcome {

@@ -99,3 +99,22 @@ fn a_closed_pipe_ends_the_command_quietly() {
     let printed = run(Sandbox::offline().command().arg("recipe").stdout(writer)).succeeds();
     assert_eq!(printed.stderr, "");
 }
+
+#[test]
+fn bash_completes_commands_flags_recipes_and_settings() {
+    let sandbox = Sandbox::offline();
+    sandbox.write("ft.bash", stdout(&sandbox, "completions bash"));
+    let script = r#"source ft.bash; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+        _ft ft "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
+    for (typed, expected) in [
+        ("ft gen", "generate"),
+        ("ft train --dry", "--dry-run"),
+        ("ft recipe quick", "quickstart"),
+        ("ft plan --recipe palig", "paligemma2"),
+        ("ft train learning", "learning_rate"),
+    ] {
+        let mut bash = sandbox.enter(std::process::Command::new("bash"));
+        bash.args(["-c", script, "bash"]).args(typed.split(' '));
+        assert_eq!(run(&mut bash).succeeds().stdout.trim(), expected, "{typed}");
+    }
+}
