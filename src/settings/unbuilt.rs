@@ -149,7 +149,11 @@ pub(super) const REFUSED: &[Refused] = {
             Without(&["skip_prepare_dataset"]),
             "Rows with `input_ids` are recognised without `skip_prepare_dataset`",
         ),
-        refused("num_processes num_machines", Words(&["1"]), OWN_MESH),
+        refused(
+            "nproc_per_node nnodes num_processes num_machines",
+            Words(&["1"]),
+            OWN_MESH,
+        ),
         refused(
             "accelerate_config deepspeed fsdp parallelism_config",
             Off,

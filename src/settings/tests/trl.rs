@@ -54,6 +54,7 @@ fn harmless_keys_change_nothing() {
         gradient_checkpointing_kwargs: {use_reentrant: false}
         resume_from_checkpoint: true
         optim: adamw_torch
+        nnodes: 1
         fsdp: []
         neftune_noise_alpha: 0.0
         dataset_kwargs: {skip_prepare_dataset: false}
@@ -77,6 +78,7 @@ fn what_would_change_the_result_is_refused_by_name() {
         "dataset_kwargs: {skip_prepare_dataset: true}",
         "model_init_kwargs: {rope_theta: 5}",
         "train_sampling_strategy: group_by_length",
+        "nproc_per_node: 4",
         "fsdp: full_shard",
         "deepspeed: {zero_optimization: {stage: 3}}",
     ] {
