@@ -6,6 +6,7 @@ mod buckets;
 mod cli;
 mod commands;
 mod data;
+mod docs;
 mod errors;
 mod eval;
 mod export;
