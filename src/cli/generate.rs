@@ -143,25 +143,16 @@ const SETTINGS: [&str; 9] = [
     "compile_cache_dir",
 ];
 
-/// The key of a word that is `key=value` or `--key`.
-fn key_of(word: &str) -> Option<String> {
-    let key = word
-        .split_once('=')
-        .map(|(key, _)| key)
-        .or(word.starts_with("--").then_some(word))?;
-    Some(key.trim_start_matches("--").replace('-', "_"))
-}
-
 /// The flag that a word was meant as, if it is one written as a setting.
 fn flag_for(word: &str) -> Option<String> {
-    let key = key_of(word).filter(|key| {
+    let key = Settings::key_of(word).filter(|key| {
         ["max_new_tokens", "temperature", "top_k", "top_p"].contains(&key.as_str())
     })?;
     Some(format!("--{}", key.replace('_', "-")))
 }
 
 fn check_setting(word: &str) -> Result<()> {
-    match (flag_for(word), key_of(word)) {
+    match (flag_for(word), Settings::key_of(word)) {
         (Some(flag), _) => bail!("`{word}` is not a setting: use the flag {flag}"),
         (_, Some(key)) if !SETTINGS.contains(&key.as_str()) => {
             bail!(

@@ -231,24 +231,13 @@ impl Network for Nccl {
                     CollectiveKind::AllGather => {
                         (api.ncclAllGather)(from, to, count, dtype, communicator, stream)
                     }
-                    CollectiveKind::AllReduce(Reduce::Sum) => (api.ncclAllReduce)(
-                        from,
-                        to,
-                        count,
-                        dtype,
-                        ncclRedOp_t::ncclSum,
-                        communicator,
-                        stream,
-                    ),
-                    CollectiveKind::AllReduce(Reduce::Max) => (api.ncclAllReduce)(
-                        from,
-                        to,
-                        count,
-                        dtype,
-                        ncclRedOp_t::ncclMax,
-                        communicator,
-                        stream,
-                    ),
+                    CollectiveKind::AllReduce(reduce) => {
+                        let op = match reduce {
+                            Reduce::Sum => ncclRedOp_t::ncclSum,
+                            Reduce::Max => ncclRedOp_t::ncclMax,
+                        };
+                        (api.ncclAllReduce)(from, to, count, dtype, op, communicator, stream)
+                    }
                     CollectiveKind::ReduceScatter => (api.ncclReduceScatter)(
                         from,
                         to,

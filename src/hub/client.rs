@@ -62,11 +62,6 @@ impl Hub {
         env::var_os("HF_TOKEN_PATH").map_or_else(|| hf_hub::hf_home().join("token"), Into::into)
     }
 
-    /// Whether `HF_HUB_OFFLINE` forbids requests.
-    pub fn is_offline(&self) -> bool {
-        self.offline
-    }
-
     /// The Hub's address, without any credentials in it.
     pub fn address(&self) -> String {
         match (

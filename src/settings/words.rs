@@ -62,14 +62,18 @@ pub(super) fn entries(words: &[String]) -> Result<Vec<(String, Value)>> {
 impl Settings {
     /// Whether a word of a command line is `key=value` or `--key`, for a key that exists.
     pub fn starts_setting(word: &str) -> bool {
-        match (
-            word.strip_prefix("--"),
-            assignment(word.trim_start_matches("--")),
-        ) {
-            (_, Some((key, _))) => is_known(&key),
-            (Some(key), None) => is_known(&key.replace('-', "_")),
-            (None, None) => false,
+        Self::key_of(word).is_some_and(|key| is_known(&key))
+    }
+
+    /// The key of a word that is `key=value` or `--key`, whether or not it exists.
+    pub fn key_of(word: &str) -> Option<String> {
+        let flag = word.strip_prefix("--");
+        let bare = flag.unwrap_or(word);
+        if overrides::from_word(bare).is_some() {
+            return Some(overrides::KEY.to_owned());
         }
+        let assigned = assignment(bare).map(|(key, _)| key);
+        assigned.or_else(|| flag.map(|flag| flag.replace('-', "_")))
     }
 }
 
