@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use console::style;
 
 use super::print;
+use crate::settings::BadConfig;
 use crate::{Decoding, Generator, Message, Sampling, Settings, Sources};
 
 #[derive(clap::Args)]
@@ -65,12 +66,12 @@ impl Args {
         }
         self.settings
             .iter()
-            .try_for_each(|word| check_setting(word))?;
+            .try_for_each(|word| check_setting(word))
+            .map_err(BadConfig::mark)?;
         let model = ["--model_name_or_path=".to_owned() + &self.model];
-        let settings = Sources::new()
-            .overrides(model)?
-            .overrides(&self.settings)?
-            .resolve_without_data()?;
+        let settings = (Sources::new().overrides(model))
+            .and_then(|sources| sources.overrides(&self.settings)?.resolve_without_data())
+            .map_err(BadConfig::mark)?;
         let decoding = Decoding {
             max_new_tokens: self.max_new_tokens,
             sampling: self.sampling()?,

@@ -93,6 +93,15 @@ fn mistakes_are_named() {
 }
 
 #[test]
+fn a_bad_setting_exits_with_two_from_every_command() {
+    let sandbox = Sandbox::offline();
+    for command in ["train", "eval", "data", "plan", "generate llama hi"] {
+        let finished = sandbox.ft(command.split(' ').chain(["seed=x"]));
+        assert_eq!(finished.code, Some(2), "{command}: {}", finished.stderr);
+    }
+}
+
+#[test]
 fn a_closed_pipe_ends_the_command_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
