@@ -231,7 +231,7 @@ pub fn multiply(
                 )
             })
             .collect();
-        if thin::suits(&terms, &out) {
+        if thin::suits(engine, &terms, &out) {
             thin::multiply(&terms, scale, out, mode);
         } else {
             multiply_serial(engine, &terms, scale, out, mode, None);
