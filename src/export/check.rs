@@ -126,11 +126,11 @@ pub(super) fn probe(tokenizer: &Tokenizer, files: &ModelFiles) -> Result<Prompt>
     }
 }
 
-/// The logits of the prompt's last tokens.
-fn logits(model: Loaded, prompt: &Prompt) -> Result<Tensor> {
-    let logits = model.logits(prompt)?;
+/// The logits of the prompt's last tokens, and the model again.
+fn logits(model: Loaded, prompt: &Prompt) -> Result<(Tensor, Loaded)> {
+    let (logits, model) = model.logits(prompt)?;
     let first = prompt.input_ids.len().saturating_sub(MOST_TOKENS);
-    Ok(logits.i(first..)?.force_contiguous()?)
+    Ok((logits.i(first..)?.force_contiguous()?, model))
 }
 
 /// The trained model's logits, with its adapter not merged. One model is in memory at a time.
@@ -142,23 +142,25 @@ pub(super) struct Reference<'a> {
 }
 
 impl<'a> Reference<'a> {
-    pub fn measure(source: &'a Source) -> Result<Self> {
+    /// It also gives the model that it loaded.
+    pub fn measure(source: &'a Source) -> Result<(Self, Loaded)> {
         let prompt = probe(&source.tokenizer, &source.files)?;
-        let trained = logits(Loaded::open(&source.files)?, &prompt)?;
+        let (trained, model) = logits(Loaded::open(&source.files)?, &prompt)?;
         ensure!(
             dot(&trained, &trained)?.is_finite(),
             "the model's own logits are not finite, so its weights are damaged"
         );
-        Ok(Self {
+        let reference = Self {
             source,
             prompt,
             trained,
             base: None,
-        })
+        };
+        Ok((reference, model))
     }
 
     pub fn compare(&mut self, export: Loaded) -> Result<Agreement> {
-        let difference = (logits(export, &self.prompt)? - &self.trained)?;
+        let difference = (logits(export, &self.prompt)?.0 - &self.trained)?;
         let largest = difference.abs()?.max_all()?.to_scalar::<f32>()?;
         let (error, spread) = (centred(&difference)?, centred(&self.trained)?);
         let spread = dot(&spread, &spread)?.max(f64::MIN_POSITIVE);
@@ -198,7 +200,7 @@ impl<'a> Reference<'a> {
         let Some(files) = self.source.base()? else {
             return Ok(None);
         };
-        let logits = logits(Loaded::open(&files)?, &self.prompt)?;
+        let logits = logits(Loaded::open(&files)?, &self.prompt)?.0;
         ensure!(
             logits.dims() == self.trained.dims(),
             "{} is another model now",

@@ -87,7 +87,8 @@ pub fn export(
         Format::Hf => None,
         Format::Gguf => Some(gguf::Layout::new(&source).context("cannot export as GGUF")?),
     };
-    let mut reference = Reference::measure(&source)?;
+    let (mut reference, trained) = Reference::measure(&source)?;
+    let mut trained = Some(trained);
 
     let candidates = match (weight_type, format) {
         (Some(chosen), _) => vec![chosen],
@@ -98,7 +99,10 @@ pub fn export(
         let folder = staging.empty_folder()?;
         let file = format!("{name}-{weight_type}.gguf");
         log::info!("Writing {run} in {weight_type}");
-        let tensors = Loaded::open(&source.files)?.merged()?;
+        let model = trained
+            .take()
+            .map_or_else(|| Loaded::open(&source.files), Ok)?;
+        let tensors = model.merged()?;
         let (reloaded, contents) = match &layout {
             None => (
                 write_folder(&source, tensors, weight_type, &folder)?,

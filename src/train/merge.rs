@@ -69,10 +69,13 @@ impl Loaded {
         Ok(Self { model, parameters })
     }
 
-    /// The logits, computed in f32, that follow each token.
-    pub fn logits(self, prompt: &Prompt) -> Result<Tensor> {
+    /// The logits, computed in f32, that follow each token, and the model again.
+    pub fn logits(self, prompt: &Prompt) -> Result<(Tensor, Self)> {
         let backend = backend(&on_the_cpu(), &mut World::alone())?;
-        Engine::new(self.model, backend, self.parameters)?.logits(prompt.clone())
+        // The clones share their storage.
+        let mut engine = Engine::new(self.model, backend, self.parameters.clone())?;
+        let (logits, model) = (engine.logits(prompt.clone())?, engine.model);
+        Ok((logits, Self { model, ..self }))
     }
 
     /// The parameters of the same model with no adapter: each adapted weight becomes
