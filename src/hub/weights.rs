@@ -281,7 +281,7 @@ impl Stored {
 
     /// Reads straight into the vector that the tensor will own.
     fn read_as<T: WithDType + bytemuck::Pod>(&self, elements: Range<usize>) -> Result<Tensor> {
-        let mut values = vec![T::zeroed(); elements.len()];
+        let mut values = bytemuck::zeroed_vec::<T>(elements.len());
         let mut file = File::open(&self.file)?;
         file.seek(SeekFrom::Start(
             self.offset + (elements.start * size_of::<T>()) as u64,

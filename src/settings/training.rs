@@ -21,7 +21,7 @@ keys! {
             model_name_or_path: String = String::new();
             /// The branch, tag or commit on the Hub.
             model_revision: Option<String> = None;
-            /// The type of frozen weights: `bfloat16` or `float32`. Unset or `auto`, it is the checkpoint's. A full fine-tune is saved in f32 unless this is `bfloat16`.
+            /// The type of frozen weights: `bfloat16` or `float32`. Unset or `auto`, it is the checkpoint's. On a CPU, bf16 files are widened only as they are used, which gives the same values. A full fine-tune is saved in f32 unless this is `bfloat16`.
             dtype: Option<Dtype> = None;
             /// Compute in bf16. Unset, it is on where the hardware has it.
             bf16: Option<bool> = None;

@@ -65,6 +65,8 @@ pub struct Loader<'a> {
     purpose: Purpose,
     /// The backend's best type to compute in.
     fastest: DType,
+    /// Whether the backend widens a weight as it reads it, at no cost.
+    widens_freely: bool,
     /// Whether any training example has a picture.
     trains_on_images: bool,
     most_images: usize,
@@ -130,6 +132,7 @@ impl<'a> Loader<'a> {
             files,
             purpose,
             fastest: backend.fastest_dtype(),
+            widens_freely: backend.accelerator().is_none(),
             trains_on_images: true,
             most_images: 1,
             mesh,
@@ -164,7 +167,11 @@ impl<'a> Loader<'a> {
             Method::Full if self.purpose == Purpose::Generation => Method::Frozen,
             method => method,
         };
-        let precision = Precision::new(self.settings, self.fastest, self.config.dtype);
+        let mut precision = Precision::new(self.settings, self.fastest, self.config.dtype);
+        // Widening changes no value, so a copy in f32 would only take room and time.
+        if self.widens_freely && !self.files.is_fresh() && self.config.dtype == Some(DType::BF16) {
+            precision.frozen = DType::BF16;
+        }
         let mut parts = frozen_parts(self.settings, &self.config);
         if !self.trains_on_images {
             parts.extend([Part::Tower, Part::Projector]);

@@ -356,3 +356,14 @@ fn t7_rows_laid_end_to_end_do_not_see_each_other() {
         assert!((together.loss - apart).abs() < 1e-4, "{backend}");
     }
 }
+
+/// The parity tests show that the curve is still that of f32 weights.
+#[test]
+fn frozen_bf16_weights_are_not_copied_to_compute_in_f32() {
+    let engine = learner(fixture("llama"), &["use_peft=true"]).engine;
+    let table = engine.backend.get("model.embed_tokens.weight").unwrap();
+    assert_eq!(
+        (table.dtype(), engine.model.precision.compute),
+        (DType::BF16, DType::F32)
+    );
+}
