@@ -10,12 +10,7 @@ constexpr bool IS_WIDE = PANELS > 2;
 constexpr int BACKWARD_ROWS = IS_WIDE ? 64 : 128;
 // mma's operands take registers too, so it goes backwards through a tile in two slices.
 constexpr int SLICE = HAS_WGMMA ? 64 : 32;
-#ifndef FORWARD_KEYS
-#define FORWARD_KEYS 64
-#endif
-#ifndef FORWARD_BLOCKS
-#define FORWARD_BLOCKS (PANELS == 1 && HAS_WGMMA ? 2 : 1)
-#endif
+constexpr int FORWARD_BLOCKS = PANELS == 1 && HAS_WGMMA ? 2 : 1;
 
 // What makes a product, or its capped form, a score to base 2.
 FN float gain(const Attention& a) { return (a.cap ? a.cap : a.scale) * LOG2_E; }
@@ -62,7 +57,7 @@ template <int ROWS> struct Queries {
 };
 
 KERNEL(attend, Attention, 256, FORWARD_BLOCKS) {
-    constexpr int KEYS = FORWARD_KEYS;
+    constexpr int KEYS = 64;
     Queries<128> queries(a);
     Tile<128> q = {0};
     q.load<256>(a.q, queries.first, a.queries, queries.head, a.head_dim);
