@@ -183,20 +183,19 @@ fn layers_repeat_but_for_the_first_and_the_window() {
 
 #[test]
 fn each_policy_keeps_less_than_the_one_before() {
-    let backend = one_thread();
     let policies = [
         RematPolicy::None,
         RematPolicy::Minimal,
         RematPolicy::SaveQkvProj,
         RematPolicy::Full,
     ];
+    // Without the kernels' scratch memory, which depends on the CPU and not on the policy.
     let bytes = policies.map(|policy| {
-        backend
-            .workspace_bytes(&training_graph("llama", lora(0.0), policy))
-            .unwrap()
+        let slots = Native::slot_bytes(&training_graph("llama", lora(0.0), policy));
+        slots.unwrap().device
     });
     assert!(
-        bytes.is_sorted_by(|more, less| more > less) && bytes[0] > 7 * bytes[3],
+        bytes.is_sorted_by(|more, less| more > less) && bytes[0] > 8 * bytes[3],
         "{bytes:?}"
     );
 }
