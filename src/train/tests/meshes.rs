@@ -42,6 +42,8 @@ pub struct Case {
     pub dtype: DType,
     remat: RematPolicy,
     pub runner: Runner,
+    /// Of the random weights.
+    pub deviation: f32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -72,6 +74,7 @@ impl Case {
             dtype: DType::F32,
             remat: RematPolicy::None,
             runner: Runner::Native,
+            deviation: 0.3,
         }
     }
 
@@ -123,7 +126,7 @@ impl Case {
             };
             state.push((
                 drawn.name.clone(),
-                sharding.read(world.rank(), drawn.draws(1, 0.3))?,
+                sharding.read(world.rank(), drawn.draws(1, self.deviation))?,
             ));
             for name in Optimizer::state_names(parameter)
                 .into_iter()

@@ -19,6 +19,10 @@ use crate::{
 fn on_xla(family: &str, layers: usize) -> Case {
     let mut case = Case::of(family);
     case.runner = Runner::Xla;
+    // Each layer of larger weights magnifies rounding, until the reference too is at the tolerance.
+    if layers > 2 {
+        case.deviation /= 2.0;
+    }
     let Some(text) = case.config.get_mut("text_config") else {
         return case.with("num_hidden_layers", layers);
     };
