@@ -197,6 +197,9 @@ fn try_out(sandbox: &Sandbox, words: &[String]) {
         let mut command = sandbox.command();
         // PJRT needs a plugin.
         command.args(words.iter().filter(|word| *word != "backend=pjrt"));
+        // A TPU's preset names that backend too, and no plugin may be needed here.
+        let plans = words.first().is_some_and(|word| word == "plan");
+        command.args(plans.then_some("backend=auto"));
         command.args(more.iter().filter(|flag| !has(flag)));
         // Without kubectl, helm and srun, no cluster can be reached.
         run(command.env("PATH", sandbox.path("no-programs")))
