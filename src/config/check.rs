@@ -66,8 +66,9 @@ impl Settings {
             "load_best_model_at_end needs checkpoints, and save_strategy=no saves none: set it to best"
         );
         ensure!(
-            self.fsdp_parallelism > 0 || self.tensor_parallelism > 0,
-            "fsdp_parallelism=-1 and tensor_parallelism=-1 both take all the devices: give one a number"
+            self.axes().iter().filter(|&&axis| axis < 0).count() < 2,
+            "in {}, each -1 would take all the devices: give all but one a number",
+            self.describe_axes()
         );
         ensure!(
             self.save_result || !self.push_to_hub,

@@ -31,7 +31,7 @@ impl Settings {
         let mesh = match world.size() {
             // A single rank ignores the parallelism keys, so it can generate from the settings of any run.
             1 => Mesh::ALONE,
-            ranks => self.mesh(ranks)?,
+            _ => self.mesh_of(world)?,
         };
         self.device().open(world, mesh, free_memory)
     }

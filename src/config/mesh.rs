@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::Settings;
 use ft_graph::Mesh;
-use ft_runtime::comm::Timeouts;
+use ft_runtime::comm::{Timeouts, World};
 
 impl Settings {
     /// The number of devices on each of `nodes` nodes, if the settings give it.
@@ -23,26 +23,59 @@ impl Settings {
         Ok(Some(each))
     }
 
-    /// The device mesh for `ranks` ranks. The data-parallel axis takes the ranks that FSDP and
-    /// tensor parallelism leave.
+    /// The device mesh for `ranks` ranks on one node. The data-parallel axis takes the ranks that the
+    /// other axes leave.
     pub fn mesh(&self, ranks: usize) -> Result<Mesh> {
-        let asked = [self.fsdp_parallelism, self.tensor_parallelism];
-        let [fsdp, tensor] = asked.map(|axis| usize::try_from(axis).ok());
-        let named = fsdp.unwrap_or(1).saturating_mul(tensor.unwrap_or(1));
+        let named = self.named_ranks();
         ensure!(
             ranks.is_multiple_of(named),
-            "fsdp_parallelism={} and tensor_parallelism={} need a multiple of {named} devices, \
-             and the job has {ranks}: change them, or --devices",
-            asked[0],
-            asked[1]
+            "{} need a multiple of {named} devices, and the job has {ranks}: change them, or --devices",
+            self.describe_axes()
         );
         let left = ranks / named;
-        let [data, fsdp, tensor] = match (fsdp, tensor) {
-            (Some(fsdp), Some(tensor)) => [left, fsdp, tensor],
-            (Some(fsdp), None) => [1, fsdp, left],
-            (None, tensor) => [1, left, tensor.unwrap_or(1)],
+        let [fsdp, context, tensor] = self
+            .axes()
+            .map(|axis| usize::try_from(axis).unwrap_or(left));
+        Ok(Mesh {
+            data: ranks / (fsdp * context * tensor),
+            fsdp,
+            context,
+            tensor,
+            nodes: 1,
+        })
+    }
+
+    /// The device mesh of a running job.
+    pub(crate) fn mesh_of(&self, world: &World) -> Result<Mesh> {
+        Ok(Mesh {
+            nodes: self.device().count_nodes(world),
+            ..self.mesh(world.size())?
+        })
+    }
+
+    /// The product of the axes whose sizes the settings give: the fewest ranks that a job can have.
+    pub(crate) fn named_ranks(&self) -> usize {
+        let sizes = self.axes().map(|axis| axis.max(1) as usize);
+        sizes.into_iter().fold(1, usize::saturating_mul)
+    }
+
+    /// The sizes of the FSDP, context and tensor axes, of which one may be -1.
+    pub(super) fn axes(&self) -> [i64; 3] {
+        [
+            self.fsdp_parallelism,
+            self.context_parallelism,
+            self.tensor_parallelism,
+        ]
+    }
+
+    /// The mesh's settings, for a message. Context parallelism is named only if it is on.
+    pub(super) fn describe_axes(&self) -> String {
+        let [fsdp, context, tensor] = self.axes();
+        let context = match context {
+            1 => String::new(),
+            size => format!(", context_parallelism={size}"),
         };
-        Ok(Mesh { data, fsdp, tensor })
+        format!("fsdp_parallelism={fsdp}{context} and tensor_parallelism={tensor}")
     }
 
     /// The settings with the per-device batch sizes scaled to the global ones, for `replicas`

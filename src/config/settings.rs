@@ -228,6 +228,10 @@ keys! {
             fsdp_parallelism: i64 = 1, COUNT_OR_UNSET;
             /// The tensor-parallel size: devices that each compute a shard of every layer. -1 takes all that are left.
             tensor_parallelism: i64 = 1, COUNT_OR_UNSET;
+            /// The devices that share the tokens of each micro-batch, so that one long row can span them. -1 takes all that are left.
+            context_parallelism: i64 = 1, COUNT_OR_UNSET;
+            /// Whether FSDP frees each gathered weight after use. By default it does so only if the gathered weights do not fit.
+            reshard_after_forward: Option<bool> = None;
             /// Seconds without a heartbeat after which a rank counts as frozen or cut off.
             heartbeat_timeout: f64 = 60.0, POSITIVE;
             /// Seconds that ranks wait for one that has not joined, or that is alive but hangs. Downloads and saves do not count.

@@ -101,10 +101,10 @@ pub fn all_reduce_over_batch(world: &World, mesh: Mesh, own: &[f64]) -> Result<V
     Ok(sums.into_iter().map(f64::from_bits).collect())
 }
 
-/// Whether this rank's examples count towards sums over the batch. The ranks of a tensor-parallel
-/// group hold the same examples, so only the first of them counts.
+/// Whether this rank's examples count towards sums over the batch. Of the ranks that take the same
+/// examples, only the first counts.
 fn is_counted(world: &World, mesh: Mesh) -> bool {
-    mesh.tensor_group().index(world.rank()) == 0
+    mesh.example_group().index(world.rank()) == 0
 }
 
 /// Packs groups of examples into few, evenly filled micro-batches within the budget: `at_least` of

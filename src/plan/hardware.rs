@@ -102,13 +102,21 @@ impl Chip {
         1e12 * if dtype == DType::BF16 { bf16 } else { f32 }
     }
 
+    /// The devices that share fast links, if a machine or a slice is said to have this many.
+    pub fn node_size(self, devices: usize) -> usize {
+        let most = if self.is_tpu() {
+            devices
+        } else {
+            GPUS_IN_A_NODE
+        };
+        (1..=most)
+            .rfind(|&size| devices.is_multiple_of(size))
+            .unwrap_or(1)
+    }
+
     /// The bytes a second that each member of a group can send, given the devices in a node or slice.
     pub fn bandwidth(self, group: ProcessGroup, devices_per_node: usize) -> f64 {
-        let devices_per_node = if self.is_tpu() {
-            devices_per_node
-        } else {
-            devices_per_node.min(GPUS_IN_A_NODE)
-        };
+        let devices_per_node = self.node_size(devices_per_node);
         let [within, beyond] = self.links.map(|gigabytes| gigabytes * 1e9);
         match group.size * group.stride <= devices_per_node {
             true => within,
@@ -295,6 +303,7 @@ mod tests {
             data: 2,
             fsdp: 8,
             tensor: 1,
+            ..ft_graph::Mesh::ALONE
         };
         let between_nodes = |name| topology(name).unwrap().0.bandwidth(mesh.data_group(), 8);
         assert_eq!(["h100-8", "a3"].map(between_nodes), [50e9, 12.5e9]);

@@ -151,10 +151,10 @@ pub(super) fn remedies(planner: &Planner, settings: &Settings, model: &Model) ->
     let doubled = std::iter::successors(Some(2 * mesh.ranks()), |ranks| Some(2 * ranks));
     let larger = doubled.take_while(|&ranks| ranks <= MAX_RANKS).find_map(|ranks| {
         let splits = (0..4).map(|doublings| mesh.tensor << doublings);
-        splits.filter(|&tensor| ranks.is_multiple_of(tensor)).find_map(|tensor| {
-            let (data, fsdp) = (1, ranks / tensor);
+        splits.filter(|&tensor| ranks.is_multiple_of(tensor * mesh.context)).find_map(|tensor| {
+            let (fsdp, nodes) = (ranks / tensor / mesh.context, mesh.nodes * ranks / mesh.ranks());
             let change = format!("{ranks} such devices, with fsdp_parallelism={fsdp} tensor_parallelism={tensor}");
-            tried(change, settings, Mesh { data, fsdp, tensor }, longest)
+            tried(change, settings, Mesh { data: 1, fsdp, tensor, nodes, ..mesh }, longest)
         })
     });
     remedies.extend(larger);

@@ -48,9 +48,7 @@ impl Target {
         let nodes = request
             .nodes
             .unwrap_or(settings.compile_topology_num_slices);
-        let axes = [settings.fsdp_parallelism, settings.tensor_parallelism];
-        let [fsdp, tensor] = axes.map(|axis| axis.max(1) as usize);
-        let needed = fsdp.saturating_mul(tensor).min(MAX_RANKS);
+        let needed = settings.named_ranks().min(MAX_RANKS);
         let asked = match request.devices.or(named.and_then(|(_, count)| count)) {
             None => settings.devices_on_each(request.nodes.unwrap_or(1))?,
             count => count,
@@ -91,9 +89,14 @@ impl Target {
             }
         };
         let found = || Chip::named_in(&backend.accelerator()?.name);
+        let chip = named.map(|(chip, _)| chip).or_else(found);
+        let per_node = chip.map_or(devices_per_node, |chip| chip.node_size(devices_per_node));
         Ok(Self {
-            chip: named.map(|(chip, _)| chip).or_else(found),
-            mesh: settings.mesh(ranks)?,
+            chip,
+            mesh: Mesh {
+                nodes: ranks / per_node,
+                ..settings.mesh(ranks)?
+            },
             backend,
             devices_per_node,
             note,

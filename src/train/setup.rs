@@ -33,7 +33,7 @@ pub enum PreparedRun {
 
 /// Claims the output folder, opens the backend, and loads the run. Every rank must call it.
 pub fn prepare(settings: Settings, world: &mut World) -> Result<PreparedRun> {
-    let mesh = settings.mesh(world.size()).map_err(BadConfig::mark)?;
+    let mesh = settings.mesh_of(world).map_err(BadConfig::mark)?;
     let claim = || {
         let folder = RunFolder::claim(&settings, mesh.batch_group().size)?;
         push::destination(&settings)?;

@@ -1,6 +1,6 @@
 //! Picks the hardware that a job runs on, and builds each rank's backend for it.
 
-use std::path::Path;
+use std::{env, path::Path};
 
 use anyhow::{Result, anyhow};
 use candle_core::Device;
@@ -18,6 +18,8 @@ use ft_graph::Mesh;
 
 /// NVIDIA's driver creates this file, so it shows that there is a GPU even to a build without CUDA.
 const NVIDIA_DRIVER_FILE: &str = "/dev/nvidiactl";
+/// The variable from which libtpu takes the number of slices in a job.
+const SLICES: &str = "MEGASCALE_NUM_SLICES";
 
 choice! {
     /// What runs the model.
@@ -89,6 +91,16 @@ impl DeviceConfig {
             count,
             single_process,
         })
+    }
+
+    /// The number of machines that a job spans or, on TPUs, of slices, since the hosts of a slice
+    /// share its fast links. Machines of unequal sizes count as one.
+    pub fn count_nodes(&self, world: &World) -> usize {
+        let nodes = match self.uses_pjrt() && pjrt::tpu_chips() > 0 {
+            true => env::var(SLICES).ok().and_then(|it| it.parse().ok()),
+            false => world.even_nodes(),
+        };
+        (nodes.filter(|&nodes| world.size().is_multiple_of(nodes))).unwrap_or(1)
     }
 
     /// Builds this rank's backend. Every rank must call it, and PJRT renumbers the ranks of `world` to

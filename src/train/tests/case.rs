@@ -44,7 +44,12 @@ const TOKENS: usize = 16;
 const MICRO_BATCHES: usize = 12;
 
 pub fn mesh([data, fsdp, tensor]: [usize; 3]) -> Mesh {
-    Mesh { data, fsdp, tensor }
+    Mesh {
+        data,
+        fsdp,
+        tensor,
+        ..Mesh::ALONE
+    }
 }
 
 #[derive(Clone)]

@@ -1,18 +1,25 @@
-//! The device mesh: how a job's ranks are arranged for data, FSDP and tensor parallelism.
+//! The device mesh: how a job's ranks are arranged for data, FSDP, context and tensor parallelism.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
-/// The size of each axis of parallelism. The rank at `(d, f, t)` is `(d * fsdp + f) * tensor + t`,
-/// so tensor parallelism, which communicates most, stays within a node.
+/// The size of each axis of parallelism. The rank at `(d, f, c, t)` is
+/// `((d * fsdp + f) * context + c) * tensor + t`, so tensor parallelism, which communicates most,
+/// stays within a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 pub struct Mesh {
-    /// Data parallelism: these ranks hold the same weights and take different examples.
+    /// Data parallelism: these ranks compute with the same weights and take different examples.
     pub data: usize,
     /// FSDP: these ranks take different examples, and each holds a shard of every parameter.
     pub fsdp: usize,
+    /// Context parallelism: these ranks take the same examples, and each computes some of their
+    /// tokens.
+    pub context: usize,
     /// Tensor parallelism: these ranks take the same examples, and each computes a part of every
     /// layer.
     pub tensor: usize,
+    /// The number of nodes or TPU slices. Each has as many consecutive ranks, which reach each other
+    /// faster than they reach the rest.
+    pub nodes: usize,
 }
 
 impl Mesh {
@@ -20,33 +27,80 @@ impl Mesh {
     pub const ALONE: Self = Self {
         data: 1,
         fsdp: 1,
+        context: 1,
         tensor: 1,
+        nodes: 1,
     };
 
     pub fn ranks(self) -> usize {
-        self.data * self.fsdp * self.tensor
-    }
-
-    pub fn data_group(self) -> ProcessGroup {
-        ProcessGroup::new(self.data, self.fsdp * self.tensor)
-    }
-
-    pub fn fsdp_group(self) -> ProcessGroup {
-        ProcessGroup::new(self.fsdp, self.tensor)
+        self.data * self.fsdp * self.context * self.tensor
     }
 
     pub fn tensor_group(self) -> ProcessGroup {
         ProcessGroup::all(self.tensor)
     }
 
-    /// The data and FSDP axes together: the ranks over which a batch is divided.
-    pub fn batch_group(self) -> ProcessGroup {
-        ProcessGroup::new(self.data * self.fsdp, self.tensor)
+    pub fn context_group(self) -> ProcessGroup {
+        ProcessGroup::new(self.context, self.tensor)
     }
 
-    /// The FSDP and tensor axes together: the ranks that hold one copy of the model between them.
+    /// The ranks among which FSDP shards a weight. If there is FSDP, the context axis joins it.
+    pub fn fsdp_group(self) -> ProcessGroup {
+        let context = if self.fsdp > 1 { self.context } else { 1 };
+        ProcessGroup::new(self.fsdp * context, self.tensor)
+    }
+
+    /// The ranks that compute with the same FSDP shard, on different tokens. If there is no FSDP,
+    /// the context axis joins the data axis here.
+    pub fn data_group(self) -> ProcessGroup {
+        let stride = self.model_group().size;
+        ProcessGroup::new(self.ranks() / stride, stride)
+    }
+
+    /// The ranks that hold one copy of the frozen weights between them.
     pub fn model_group(self) -> ProcessGroup {
-        ProcessGroup::all(self.fsdp * self.tensor)
+        ProcessGroup::all(self.fsdp_group().size * self.tensor)
+    }
+
+    /// The data and FSDP axes together: the ranks over which a batch is divided.
+    pub fn batch_group(self) -> ProcessGroup {
+        ProcessGroup::new(self.data * self.fsdp, self.example_group().size)
+    }
+
+    /// The context and tensor axes together: the ranks that take the same examples.
+    pub fn example_group(self) -> ProcessGroup {
+        ProcessGroup::all(self.context * self.tensor)
+    }
+
+    /// Whether some rank's group has members on several nodes.
+    pub fn crosses_nodes(self, group: ProcessGroup) -> bool {
+        group.size > 1 && !(self.ranks() / self.nodes).is_multiple_of(group.size * group.stride)
+    }
+
+    /// The stages in which a group shards or reduces a tensor: first its members on one node, and
+    /// then one of them from each node. A stage of one rank is left out.
+    pub fn stages(self, group: ProcessGroup) -> impl Iterator<Item = ProcessGroup> {
+        let within = |size| ProcessGroup::new(size, group.stride);
+        let fits =
+            |&size: &usize| group.size.is_multiple_of(size) && !self.crosses_nodes(within(size));
+        let most = group.size.min(self.ranks() / self.nodes / group.stride);
+        let local = (1..=most).rfind(fits).unwrap_or(1);
+        let across = ProcessGroup::new(group.size / local, group.stride * local);
+        [within(local), across]
+            .into_iter()
+            .filter(|stage| stage.size > 1)
+    }
+
+    /// Every group of several ranks on which a program for this mesh may run a collective.
+    pub fn groups(self) -> BTreeSet<ProcessGroup> {
+        let staged = [self.fsdp_group(), self.data_group()].map(|group| self.stages(group));
+        let whole = [
+            self.tensor_group(),
+            self.context_group(),
+            ProcessGroup::all(self.ranks()),
+        ];
+        let groups = staged.into_iter().flatten().chain(whole);
+        groups.filter(|group| group.size > 1).collect()
     }
 }
 
@@ -58,8 +112,11 @@ impl Default for Mesh {
 
 impl fmt::Display for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { data, fsdp, tensor } = self;
-        write!(f, "data {data} × FSDP {fsdp} × tensor {tensor}")
+        write!(f, "data {} × FSDP {}", self.data, self.fsdp)?;
+        if self.context > 1 {
+            write!(f, " × context {}", self.context)?;
+        }
+        write!(f, " × tensor {}", self.tensor)
     }
 }
 
@@ -103,6 +160,7 @@ mod tests {
             data: 2,
             fsdp: 3,
             tensor: 2,
+            ..Mesh::ALONE
         };
         let around_nine = |group: ProcessGroup| (group.index(9), Vec::from_iter(group.members(9)));
         assert_eq!(around_nine(mesh.data_group()), (1, vec![3, 9]));
@@ -113,5 +171,24 @@ mod tests {
             (4, vec![1, 3, 5, 7, 9, 11])
         );
         assert_eq!(around_nine(mesh.model_group()), (3, Vec::from_iter(6..12)));
+    }
+
+    #[test]
+    fn a_group_is_cut_where_it_leaves_a_node() {
+        let stages = |data, tensor, nodes| {
+            let mesh = Mesh {
+                data,
+                tensor,
+                nodes,
+                ..Mesh::ALONE
+            };
+            let stage = |it: ProcessGroup| (it.size, it.stride, mesh.crosses_nodes(it));
+            Vec::from_iter(mesh.stages(mesh.data_group()).map(stage))
+        };
+        assert_eq!(stages(8, 1, 1), [(8, 1, false)]);
+        assert_eq!(stages(32, 1, 4), [(8, 1, false), (4, 8, true)]);
+        assert_eq!(stages(16, 2, 4), [(4, 2, false), (4, 8, true)]);
+        assert_eq!(stages(2, 16, 4), [(2, 16, true)]);
+        assert_eq!(stages(3, 2, 2), [(3, 2, true)]);
     }
 }

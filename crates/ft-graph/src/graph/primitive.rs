@@ -136,6 +136,9 @@ pub enum CollectiveKind {
     AllGather,
     /// The inputs are summed, and each rank gets its slice of the sum along axis 0.
     ReduceScatter,
+    /// The input is cut along axis 0 into a slice for each rank. Each rank gets the slices that are
+    /// for it, concatenated in rank order.
+    AllToAll,
 }
 
 impl Collective {
@@ -144,11 +147,9 @@ impl Collective {
         match self.kind {
             CollectiveKind::AllReduce(_) => Ok(input.clone()),
             CollectiveKind::AllGather => input.with_length(0, rows * size),
-            CollectiveKind::ReduceScatter => {
-                let divides = rows.is_multiple_of(size);
-                ensure!(divides, "{input} does not divide among {size} ranks");
-                input.with_length(0, rows / size)
-            }
+            _ if !rows.is_multiple_of(size) => bail!("{input} does not divide among {size} ranks"),
+            CollectiveKind::ReduceScatter => input.with_length(0, rows / size),
+            CollectiveKind::AllToAll => Ok(input.clone()),
         }
     }
 
@@ -158,7 +159,7 @@ impl Collective {
         match self.kind {
             CollectiveKind::AllReduce(_) => 2 * bytes * (size - 1) / size,
             CollectiveKind::AllGather => bytes * (size - 1),
-            CollectiveKind::ReduceScatter => bytes * (size - 1) / size,
+            CollectiveKind::ReduceScatter | CollectiveKind::AllToAll => bytes * (size - 1) / size,
         }
     }
 }

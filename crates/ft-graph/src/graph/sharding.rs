@@ -215,6 +215,7 @@ mod tests {
                 data: 1,
                 fsdp: 3,
                 tensor: 2,
+                ..Mesh::ALONE
             },
         };
         let whole = Tensor::arange(1_f32, 17.0, &Device::Cpu).unwrap();
@@ -235,7 +236,12 @@ mod tests {
             let sharding = Sharding {
                 whole: Shape::new(DType::F32, dims),
                 partition: (partitions > 1).then_some(Partition::new(axis, dims[axis], partitions)),
-                mesh: Mesh { data, fsdp, tensor },
+                mesh: Mesh {
+                    data,
+                    fsdp,
+                    tensor,
+                    ..Mesh::ALONE
+                },
             };
             let count = sharding.whole.elements() as f32;
             let whole = Tensor::arange(1.0, count + 1.0, &Device::Cpu).unwrap();

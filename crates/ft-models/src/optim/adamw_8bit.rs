@@ -147,6 +147,7 @@ fn whole_moment(
         data: 1,
         fsdp,
         tensor,
+        ..Mesh::ALONE
     };
     let sharding = Sharding {
         whole: codes.sharding.whole.clone(),

@@ -1,7 +1,9 @@
-//! All-reduce, all-gather and reduce-scatter between CPU ranks, on the bytes of tensors. They block, and
+//! Collectives between CPU ranks, on the bytes of tensors. They block, and
 //! every byte passes through the coordinator, so they are for debugging and not for speed.
 //!
 //! Sums are taken in f32 in rank order, so every rank gets the same bits on every run.
+
+use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use bytemuck::Pod;
@@ -20,10 +22,23 @@ pub fn run_collective(
     input: &[u8],
     output: &mut [u8],
 ) -> Result<()> {
+    let began = Instant::now();
+    let ended = exchange(world, collective, dtype, input, output);
+    world.add_collective_time(began.elapsed());
+    ended
+}
+
+fn exchange(
+    world: &World,
+    collective: Collective,
+    dtype: DType,
+    input: &[u8],
+    output: &mut [u8],
+) -> Result<()> {
     let members: Vec<usize> = collective.group.members(world.rank()).collect();
     let (size, whole) = (members.len(), input.len());
     let expected = match collective.kind {
-        CollectiveKind::AllReduce(_) => whole,
+        CollectiveKind::AllReduce(_) | CollectiveKind::AllToAll => whole,
         CollectiveKind::AllGather => whole * size,
         CollectiveKind::ReduceScatter => whole / size,
     };
@@ -34,6 +49,10 @@ pub fn run_collective(
     );
     match collective.kind {
         CollectiveKind::AllGather => all_gather_chunks(world, &members, input, output, whole),
+        CollectiveKind::AllToAll => {
+            send_chunks(world, &members, input, whole / size);
+            receive_chunks(world, &members, output, whole / size)
+        }
         CollectiveKind::ReduceScatter => {
             let own = reduce_own_chunk(world, &members, Reduce::Sum, dtype, input, expected)?;
             output.copy_from_slice(&own);
@@ -55,6 +74,23 @@ fn all_gather_chunks(
     stride: usize,
 ) -> Result<()> {
     members.iter().for_each(|&member| world.send(member, own));
+    receive_chunks(world, members, output, stride)
+}
+
+/// Sends chunk `i` of the input to member `i`.
+fn send_chunks(world: &World, members: &[usize], input: &[u8], stride: usize) {
+    for (index, &member) in members.iter().enumerate() {
+        world.send(member, &input[part(index, stride, input.len())]);
+    }
+}
+
+/// Receives chunk `i` of the output from member `i`.
+fn receive_chunks(
+    world: &World,
+    members: &[usize],
+    output: &mut [u8],
+    stride: usize,
+) -> Result<()> {
     for (index, &member) in members.iter().enumerate() {
         let part = part(index, stride, output.len());
         let bytes = receive_exactly(world, member, part.len())?;
@@ -72,14 +108,9 @@ fn reduce_own_chunk(
     input: &[u8],
     stride: usize,
 ) -> Result<Vec<u8>> {
-    let mut length = 0;
-    for (index, &member) in members.iter().enumerate() {
-        let part = &input[part(index, stride, input.len())];
-        world.send(member, part);
-        if member == world.rank() {
-            length = part.len();
-        }
-    }
+    send_chunks(world, members, input, stride);
+    let own = members.partition_point(|&member| member < world.rank());
+    let length = part(own, stride, input.len()).len();
     let parts = (members.iter()).map(|&member| receive_exactly(world, member, length));
     let floats = |a: f32, b: f32| match reduction {
         Reduce::Sum => a + b,

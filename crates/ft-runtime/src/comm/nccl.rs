@@ -43,6 +43,8 @@ const DEFAULTS: [(&str, &str); 2] = [
 type Status = c_int;
 type ReduceFunction =
     unsafe extern "C" fn(u64, u64, usize, ncclDataType_t, ncclRedOp_t, Comm, *mut c_void) -> Status;
+type PeerFunction =
+    unsafe extern "C" fn(u64, usize, ncclDataType_t, c_int, Comm, *mut c_void) -> Status;
 
 macro_rules! functions {
     ($($name:ident: $signature:ty,)*) => {
@@ -71,6 +73,8 @@ functions! {
     ncclGetVersion: unsafe extern "C" fn(*mut c_int) -> Status,
     ncclGetErrorString: unsafe extern "C" fn(Status) -> *const c_char,
     ncclGetLastError: unsafe extern "C" fn(Comm) -> *const c_char,
+    ncclSend: PeerFunction,
+    ncclRecv: PeerFunction,
     ncclGetUniqueId: unsafe extern "C" fn(*mut ncclUniqueId) -> Status,
     ncclCommInitRank: unsafe extern "C" fn(*mut Comm, c_int, ncclUniqueId, c_int) -> Status,
     ncclCommGetAsyncError: unsafe extern "C" fn(Comm, *mut Status) -> Status,
@@ -128,13 +132,7 @@ impl Nccl {
             world,
             communicators: Some(BTreeMap::new()).into(),
         };
-        let groups = [
-            mesh.tensor_group(),
-            mesh.fsdp_group(),
-            mesh.data_group(),
-            mesh.model_group(),
-        ];
-        for group in groups.into_iter().filter(|group| group.size > 1) {
+        for group in mesh.groups() {
             nccl.communicator(group)?;
         }
         Ok(nccl)
@@ -257,11 +255,22 @@ impl CollectiveTransport for Nccl {
             // NCCL counts the elements of the smaller buffer: an all-gather's input, or a reduce-scatter's
             // output.
             let count = from.elements().min(to.elements());
+            let width = from.dtype.size_in_bytes();
             let (from, to) = (from.address, to.address);
             // SAFETY: the buffers are dense, of the sizes that the collective's shapes give, and are
             // left alone until the transfer is awaited.
             api.check(unsafe {
                 match collective.kind {
+                    CollectiveKind::AllToAll => {
+                        let count = count / collective.group.size;
+                        let calls = (0..collective.group.size).flat_map(|peer| {
+                            [(api.ncclSend, from), (api.ncclRecv, to)].map(|(call, buffer)| {
+                                let chunk = buffer + (peer * count * width) as u64;
+                                call(chunk, count, dtype, peer as c_int, communicator, stream)
+                            })
+                        });
+                        calls.into_iter().find(|&status| status != 0).unwrap_or(0)
+                    }
                     CollectiveKind::AllGather => {
                         (api.ncclAllGather)(from, to, count, dtype, communicator, stream)
                     }

@@ -3,7 +3,7 @@
 
 use std::{
     net::{Ipv4Addr, TcpListener, TcpStream, ToSocketAddrs},
-    sync::Arc,
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
@@ -15,6 +15,7 @@ use super::{
     Coordinator, FailureCause, JobConfig, JobFailure, Secret, Timeouts,
     inbox::{Inbox, InboxContents},
     link::{CHUNK_BYTES, Channel, Frame, JoinRequest, Link},
+    lock,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -50,6 +51,7 @@ struct RankConnection {
     /// `None` in a job of one rank.
     link: Option<Arc<Link>>,
     timeouts: Timeouts,
+    collective_time: Mutex<Duration>,
 }
 
 impl Drop for RankConnection {
@@ -76,6 +78,7 @@ impl World {
                 inbox,
                 link,
                 timeouts,
+                collective_time: Mutex::default(),
             }),
             rank,
             launch_ranks: [0].into(),
@@ -197,6 +200,15 @@ impl World {
             .count()
     }
 
+    /// The number of machines, if each has as many ranks as the others.
+    pub fn even_nodes(&self) -> Option<usize> {
+        let sizes = Vec::from_iter(self.nodes.chunk_by(PartialEq::eq).map(<[usize]>::len));
+        sizes
+            .iter()
+            .all(|&size| size == sizes[0])
+            .then_some(sizes.len())
+    }
+
     /// The number of ranks on this machine.
     pub fn local_size(&self) -> usize {
         self.local_launch_ranks().count()
@@ -289,6 +301,15 @@ impl World {
     /// Waits until every rank has reached this barrier.
     pub fn barrier(&self) -> Result<()> {
         self.all_reduce_object((), |_| Ok(()))
+    }
+
+    /// The total time that this rank has spent in [`run_collective`](super::run_collective).
+    pub fn collective_time(&self) -> Duration {
+        *lock(&self.connection.collective_time)
+    }
+
+    pub(super) fn add_collective_time(&self, time: Duration) {
+        *lock(&self.connection.collective_time) += time;
     }
 
     /// Sets a key in the store that all ranks share. The value must be small.

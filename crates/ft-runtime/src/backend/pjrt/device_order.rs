@@ -106,6 +106,7 @@ mod tests {
                 data: 2,
                 fsdp: 16,
                 tensor: 16,
+                ..Mesh::ALONE
             },
         );
         for _ in 0..2 {
@@ -124,6 +125,7 @@ mod tests {
             data: 2,
             fsdp: 8,
             tensor: 4,
+            ..Mesh::ALONE
         };
         let mut devices = pods(2, [8, 4, 1]);
         let in_order = |devices: &[DeviceDescription]| {
@@ -151,6 +153,7 @@ mod tests {
                 data: 1,
                 fsdp: 16,
                 tensor: 8,
+                ..Mesh::ALONE
             },
         );
         assert_eq!(spans(&devices, mesh, mesh.tensor_group()), [1, 1, 1, 8]);
@@ -163,6 +166,7 @@ mod tests {
             data: 2,
             fsdp: 1,
             tensor: 2,
+            ..Mesh::ALONE
         };
         assert_eq!(
             order(&vec![DeviceDescription::default(); 4], mesh),

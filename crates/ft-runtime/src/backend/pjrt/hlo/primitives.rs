@@ -5,10 +5,13 @@ use std::collections::HashMap;
 use anyhow::{Result, bail};
 use candle_core::DType;
 
-use super::function::{HloFunction, Ssa, array, list};
+use super::{
+    function::{HloFunction, Ssa, array, list},
+    spmd,
+};
 use ft_graph::{
-    Binary, Builder, Collective, CollectiveKind, Compare, Dot, Op, Primitive, Reduce, Shape, Unary,
-    Value, passes::decompose, random,
+    Binary, Builder, Compare, Dot, Op, Primitive, Reduce, Shape, Unary, Value, passes::decompose,
+    random,
 };
 
 /// Appends the graph that `build` makes from the inputs, with composite ops decomposed into primitives.
@@ -139,8 +142,8 @@ fn lower_primitive(
         }
         Primitive::ScatterAdd => lower_scatter(f, x, Some(Reduce::Sum))?,
         Primitive::Scatter => lower_scatter(f, x, None)?,
-        Primitive::Rank => f.op("replica_id", &[], "", shape),
-        Primitive::Collective(collective) => lower_collective(f, collective, x, shape)?,
+        Primitive::Rank => f.op("partition_id", &[], "", shape),
+        Primitive::Collective(collective) => spmd::collective(f, collective, x, shape)?,
         Primitive::Offload => move_to_memory(f, x[0], "pinned_host"),
         Primitive::Reload => move_to_memory(f, x[0], "device"),
     })
@@ -184,18 +187,6 @@ fn lower_fold(f: &mut HloFunction, keys: Ssa, coordinates: Ssa) -> Ssa {
     })
 }
 
-/// The region that combines two elements in a reduce, a scatter or a collective. With `None`, the second
-/// element replaces the first.
-fn combiner(f: &mut HloFunction, reduce: Option<Reduce>, dtype: DType) -> Result<String> {
-    f.region(&vec![Shape::new(dtype, []); 2], |f, x| {
-        Ok(vec![match reduce {
-            Some(Reduce::Sum) => f.elementwise("add", x),
-            Some(Reduce::Max) => f.elementwise("maximum", x),
-            None => x[1],
-        }])
-    })
-}
-
 fn lower_reduce(f: &mut HloFunction, reduce: Reduce, x: Ssa, axis: usize) -> Result<Ssa> {
     let kept = f.shape(x).with_length(axis, 1)?;
     let mut shape = kept.clone();
@@ -204,7 +195,7 @@ fn lower_reduce(f: &mut HloFunction, reduce: Reduce, x: Ssa, axis: usize) -> Res
         Reduce::Sum => f.fill(Shape::scalar(), 0.0),
         Reduce::Max => f.fill(Shape::scalar(), f64::NEG_INFINITY),
     };
-    let combiner = combiner(f, Some(reduce), DType::F32)?;
+    let combiner = f.combiner(Some(reduce), DType::F32)?;
     let details = format!("({combiner}) {{dimensions = {}}}", array([axis]));
     let reduced = f.op("reduce", &[x, start], &details, shape);
     Ok(f.reshape(reduced, &kept.dims))
@@ -247,39 +238,9 @@ fn lower_scatter(f: &mut HloFunction, x: &[Ssa], reduce: Option<Reduce>) -> Resu
     let details = format!(
         "({}) {{scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [1], \
          inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}}",
-        combiner(f, reduce, shape.dtype)?
+        f.combiner(reduce, shape.dtype)?
     );
     Ok(f.op("scatter", x, &details, shape))
-}
-
-fn lower_collective(
-    f: &mut HloFunction,
-    Collective { kind, group }: Collective,
-    x: &[Ssa],
-    shape: Shape,
-) -> Result<Ssa> {
-    let firsts = (0..f.ranks).filter(|&rank| group.index(rank) == 0);
-    let members = list(firsts.map(|first| format!("[{}]", list(group.members(first)))));
-    let (count, size) = (f.ranks / group.size, group.size);
-    let groups = format!("replica_groups = dense<[{members}]> : tensor<{count}x{size}xi64>");
-    let (name, details) = match kind {
-        CollectiveKind::AllGather => (
-            "all_gather",
-            format!("{{all_gather_dim = 0 : i64, {groups}}}"),
-        ),
-        CollectiveKind::AllReduce(reduce) => {
-            let combiner = combiner(f, Some(reduce), shape.dtype)?;
-            ("all_reduce", format!("({combiner}) {{{groups}}}"))
-        }
-        CollectiveKind::ReduceScatter => {
-            let sum = combiner(f, Some(Reduce::Sum), shape.dtype)?;
-            (
-                "reduce_scatter",
-                format!("({sum}) {{scatter_dimension = 0 : i64, {groups}}}"),
-            )
-        }
-    };
-    Ok(f.op(name, x, &details, shape))
 }
 
 /// Moves a value to `device` or `pinned_host` memory, on platforms where they differ.
