@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Tensor};
 use safetensors::View;
 
 use super::ChunkedTensor;
-use ft_graph::{Mesh, ShardSegment, Sharding};
+use ft_graph::{ShardSegment, Sharding};
 use ft_runtime::comm::{Channel, World};
 
 const ELEMENTS_AT_ONCE: usize = 1 << 22;
@@ -22,7 +22,6 @@ type ChunkRequest = Option<(String, Range<usize>)>;
 /// The shards that one rank contributes to a checkpoint or a result.
 pub struct SavedShards {
     world: World,
-    mesh: Mesh,
     held: HashMap<String, (Sharding, Tensor)>,
 }
 
@@ -36,10 +35,9 @@ pub struct GatheredTensor<'a> {
 }
 
 impl SavedShards {
-    pub fn new(world: &World, mesh: Mesh) -> Self {
+    pub fn new(world: &World) -> Self {
         Self {
             world: world.on_channel(Channel::Checkpoint),
-            mesh,
             held: HashMap::new(),
         }
     }
@@ -80,10 +78,11 @@ impl SavedShards {
         names.iter().map(handle).collect()
     }
 
-    /// On the leader, an added tensor itself, if the mesh does not shard the model.
+    /// On the leader, an added tensor itself, if it is not sharded.
     pub fn whole(&self, name: &str) -> Option<Tensor> {
-        let (_, tensor) = self.held.get(name)?;
-        (self.mesh.model_group().size == 1).then(|| tensor.clone())
+        let (sharding, tensor) = self.held.get(name)?;
+        (sharding.local() == sharding.whole && sharding.is_first_holder(self.world.rank()))
+            .then(|| tensor.clone())
     }
 
     fn entry(&self, name: &str) -> Result<(&String, &(Sharding, Tensor))> {
@@ -95,7 +94,7 @@ impl SavedShards {
     pub fn lead<T>(&self, write: impl FnOnce() -> Result<T>) -> Result<T> {
         let written = self.world.without_timeout(write);
         let end = serde_json::to_vec(&ChunkRequest::None)?;
-        let servers = (0..self.mesh.model_group().size).filter(|&rank| rank != self.world.rank());
+        let servers = (0..self.world.size()).filter(|&rank| rank != self.world.rank());
         servers.for_each(|rank| self.world.send(rank, &end));
         written
     }
@@ -103,12 +102,10 @@ impl SavedShards {
     /// On every rank but the leader, answers the leader's requests until the save is over.
     pub fn serve(&self) -> Result<()> {
         let leader = self.world.leader();
-        if self.world.rank() < self.mesh.model_group().size {
-            while let Some((name, range)) =
-                serde_json::from_slice::<ChunkRequest>(&self.world.receive(leader)?)?
-            {
-                self.world.send(leader, &self.bytes(&name, &range)?);
-            }
+        while let Some((name, range)) =
+            serde_json::from_slice::<ChunkRequest>(&self.world.receive(leader)?)?
+        {
+            self.world.send(leader, &self.bytes(&name, &range)?);
         }
         Ok(())
     }
@@ -190,7 +187,7 @@ impl ChunkedTensor for GatheredTensor<'_> {
             return take(&whole);
         }
         let sharding = self.sharding;
-        let holders: Vec<_> = (0..sharding.mesh.model_group().size)
+        let holders: Vec<_> = (0..self.shards.world.size())
             .filter(|&rank| sharding.is_first_holder(rank))
             .map(|rank| (rank, sharding.segments(rank)))
             .collect();

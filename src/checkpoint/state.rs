@@ -99,6 +99,9 @@ pub struct LogWindow {
     pub tokens: u64,
     /// Wall time, data loading included.
     pub seconds: f64,
+    /// The seconds that a rank waited for collectives, if that was measured.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collective_wait: Option<f64>,
     /// The last step's gradient norm, before clipping.
     #[serde(default)]
     pub grad_norm: f64,

@@ -1,93 +1,57 @@
 //! `ft eval`.
 
-use std::fs::File;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::{num::NonZeroUsize, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
 
-use super::{outcome, output::print_json, settings::SettingsArgs};
+use super::{evaluation::EvalOptions, ranks::RankWork, settings::SettingsArgs};
 use crate::{
     checkpoint::RunFolder,
     config::{Settings, Sources},
-    eval::{Evaluator, ExactMatch},
+    launch::{self, ClusterEnv, Nodes},
 };
-use ft_data::Rows;
+use ft_config::BadConfig;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     #[command(flatten)]
     settings: SettingsArgs,
 
-    /// Print the results as one JSON object
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    options: EvalOptions,
 
-    /// If the data has no test split, use all its rows and not just those that training holds out
-    #[arg(long)]
-    all_rows: bool,
+    /// Devices on each node; on the CPU, processes. The default is every accelerator, or one process
+    #[arg(long, value_name = "N")]
+    devices: Option<NonZeroUsize>,
 
-    /// Do not generate an answer to each row's prompt, which takes most of the time
-    #[arg(long, conflicts_with = "predictions")]
-    no_answers: bool,
-
-    /// Write each row's prompt, expected answer and generated answer to this new file, as JSON Lines
-    #[arg(long, value_name = "FILE")]
-    predictions: Option<PathBuf>,
-
-    /// Replace the file of predictions if it exists
-    #[arg(long, requires = "predictions")]
-    overwrite: bool,
+    /// Nodes to run on. A launcher, such as srun, must start the command on each
+    #[arg(long, value_name = "N")]
+    nodes: Option<NonZeroUsize>,
 }
 
 impl Args {
     pub fn run(mut self) -> Result<()> {
         let settings = self.resolve()?;
-        if let Some(path) = self.predictions.as_ref().filter(|_| !self.overwrite) {
-            let name = path.display();
-            ensure!(
-                !path.exists(),
-                "{name} exists: name another file, or add --overwrite"
-            );
-        }
-        let must_answer =
-            !self.no_answers && (settings.eval_exact_match || self.predictions.is_some());
-        let model = settings.model_name_or_path.clone();
-        let rows = if self.all_rows {
-            Rows::All
-        } else {
-            Rows::HeldOut
-        };
-        let mut evaluator = Evaluator::new(settings, rows)?;
-        if must_answer {
-            evaluator.check_prompts()?;
-        }
+        let nodes = self.nodes().map_err(BadConfig::mark)?;
+        let (work, devices) = (
+            RankWork::Eval(self.options),
+            self.devices.map(NonZeroUsize::get),
+        );
+        launch::run(&work, &settings, nodes, devices, |_| Ok(())).map(drop)
+    }
 
-        let evaluation = evaluator.evaluate()?;
-        let stop_share = evaluator.stop_share()?;
-        if !self.json {
-            outcome::show_evaluation(&evaluation)?;
-            outcome::show_stop_share(stop_share)?;
-        }
-        let answers = must_answer || (!self.no_answers && evaluator.check_prompts().is_ok());
-        let matches = answers.then(|| self.answer(&mut evaluator)).transpose()?;
-        let samples = evaluator.samples()?;
-        if !self.json {
-            return outcome::show_generated(matches.as_ref(), &samples);
-        }
-        let mut results = serde_json::to_value(evaluation)?;
-        if let Some(stops) = stop_share {
-            results["eval_stop_share"] = stops.share().into();
-        }
-        if let Some(matches) = matches {
-            results["eval_exact_match"] = matches.accuracy().into();
-            if let Some(accuracy) = matches.vqa_accuracy() {
-                results["eval_vqa_accuracy"] = accuracy.into();
-            }
-        }
-        (results["model"], results["samples"]) = (json!(model), json!(samples));
-        print_json(&results)
+    /// A launcher's variables count only with `--nodes`, so that one node of a job can evaluate alone.
+    fn nodes(&self) -> Result<Nodes> {
+        let Some(nodes) = self.nodes.map(NonZeroUsize::get) else {
+            return Ok(Nodes::Local(1));
+        };
+        let launched = ClusterEnv::detect(Some(nodes))?.map(Nodes::Launched);
+        (launched.or((nodes == 1).then_some(Nodes::Local(1)))).with_context(|| {
+            format!(
+                "ft eval does not start other nodes: run it on each of the {nodes} with srun or \
+                 torchrun, or set FT_NODE_RANK and FT_COORDINATOR on each"
+            )
+        })
     }
 
     /// Resolves the settings. If the first word is a run's folder, its settings are the defaults.
@@ -127,27 +91,7 @@ impl Args {
         let canonical = |name: &String| Path::new(name).canonicalize().unwrap_or(name.into());
         let [evaluated_on, trained_on] = [&settings.data, &trained.data]
             .map(|data| (data.dataset_name.as_ref().map(canonical), &data.datasets));
-        self.all_rows |= evaluated_on != trained_on;
+        self.options.all_rows |= evaluated_on != trained_on;
         Ok(settings)
-    }
-
-    fn answer(&self, evaluator: &mut Evaluator) -> Result<ExactMatch> {
-        let Some(path) = &self.predictions else {
-            log::info!(
-                "Generating answers (--predictions FILE keeps them, --no-answers skips this)"
-            );
-            return evaluator.answer(|_| Ok(()));
-        };
-        let cannot_write = || format!("cannot write the predictions to {}", path.display());
-        let file = if self.overwrite {
-            File::create(path)
-        } else {
-            File::create_new(path)
-        };
-        let mut file = file.with_context(cannot_write)?;
-        evaluator.answer(|answer| {
-            let line = serde_json::to_string(answer)? + "\n";
-            file.write_all(line.as_bytes()).with_context(cannot_write)
-        })
     }
 }

@@ -5,6 +5,7 @@ mod completions;
 mod data;
 mod doctor;
 mod eval;
+mod evaluation;
 mod export;
 mod generate;
 mod help;
@@ -13,6 +14,7 @@ mod outcome;
 mod output;
 mod plan;
 mod push;
+mod ranks;
 mod recipe;
 mod report;
 mod settings;
@@ -107,7 +109,7 @@ pub fn main() -> ExitCode {
         Command::Settings => help::list_settings(),
         Command::Doctor => doctor::run(),
         Command::Completions(args) => args.run(Cli::command()),
-        Command::Rank { .. } => launch::supervised_rank().and_then(train::show),
+        Command::Rank { .. } => launch::supervised_rank::<ranks::RankWork>().and_then(ranks::show),
     };
     match outcome {
         Err(error) if !error.is::<BrokenPipe>() => {

@@ -31,6 +31,16 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
             ),
         )?;
     }
+    // A peak that was measured on one CPU is too rough for the summary, and stays in the log.
+    if let Some(used) = outcome
+        .utilisation
+        .filter(|it| it.is_nominal || outcome.collective_wait.is_some())
+    {
+        line("MFU", &used.to_string())?;
+    }
+    if let Some(wait) = outcome.collective_wait {
+        line("Collective wait", &wait.to_string())?;
+    }
     show_stop_share(outcome.stop_share)?;
     if let Some([before, after]) = &outcome.exact_match {
         line(

@@ -139,7 +139,9 @@ fn show(plan: &Forecast) -> Result<()> {
             &[
                 ("  data", sent.data),
                 ("  FSDP", sent.fsdp),
+                ("  context", sent.context),
                 ("  tensor", sent.tensor),
+                ("Between nodes", sent.between_nodes),
             ],
         );
     }
@@ -148,10 +150,12 @@ fn show(plan: &Forecast) -> Result<()> {
         plan.tokens_per_step / plan.estimated_step_time,
     );
     let digits = if seconds < 1.0 { 3 } else { 1 };
+    let mfu =
+        (plan.estimated_mfu).map_or(String::new(), |it| format!(" and {:.0}% MFU", 100.0 * it));
     rows.push((
         "Step time",
         format!(
-            "{seconds:.digits$} s, or {} tokens/s (an estimate, not a measurement)",
+            "{seconds:.digits$} s, or {} tokens/s{mfu} (an estimate, not a measurement)",
             count(rate as usize)
         ),
     ));

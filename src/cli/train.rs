@@ -6,9 +6,11 @@ use anyhow::Result;
 
 use super::cluster::{ClusterArgs, JobSize};
 use super::settings::SettingsArgs;
-use super::{outcome, output::print_data};
+use super::{
+    output::print_data,
+    ranks::{RankWork, show},
+};
 use crate::{
-    Outcome,
     launch::{self, ClusterEnv, Nodes},
     load::check_config_at_hand,
 };
@@ -82,11 +84,13 @@ impl LaunchArgs {
             launch::check_mesh(&settings, &nodes, devices_asked)?;
             return print_data(settings.to_yaml()?);
         }
-        show(launch::train(settings, nodes, devices_asked)?)
+        let check = |ranks| settings.mesh(ranks).map(drop);
+        show(launch::run(
+            &RankWork::Train,
+            &settings,
+            nodes,
+            devices_asked,
+            check,
+        )?)
     }
-}
-
-/// Prints the run's summary. Only rank 0 has an outcome, so the other ranks print nothing.
-pub(super) fn show(outcome: Option<Outcome>) -> Result<()> {
-    outcome.iter().try_for_each(outcome::show)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
@@ -10,10 +10,11 @@ use super::split::rows_at_once;
 use crate::{
     config::Settings,
     engine::Engine,
-    generate,
+    generate::{self, Decoding, Request},
     report::{Sample, Thumbnail},
 };
 use ft_data::{Dataset, Example, Tokenizer, vqa};
+use ft_runtime::comm::World;
 
 /// The number of answers that are kept for the report.
 const KEPT: usize = 6;
@@ -84,13 +85,22 @@ impl ExactMatch {
         self.first.iter().map(sample).collect()
     }
 
-    /// Fails unless each example has a prompt.
-    pub(super) fn check(data: &Dataset) -> Result<()> {
-        data.examples()
-            .try_for_each(|example| completion(&example?).map(drop))
+    /// Fails on every rank unless each example has a prompt. Each rank checks its share.
+    pub(super) fn check(world: &World, data: &Dataset) -> Result<()> {
+        let own = data.dp_shard().select_contiguous(0..data.example_count());
+        let checked =
+            (data.examples_in(own)).try_for_each(|example| completion(&example?).map(drop));
+        let own = checked.as_ref().err().map(|error| format!("{error:#}"));
+        let first: Option<String> =
+            world.all_reduce_object(own.clone(), |all| Ok(all.into_iter().flatten().next()))?;
+        match first {
+            Some(error) if Some(&error) != own.as_ref() => Err(anyhow!(error)),
+            _ => checked,
+        }
     }
 
-    /// Answers and scores every row, and calls `on_answer` with each answer in file order.
+    /// Answers and scores every row. Each rank answers its share, and every rank must call it. Only
+    /// the leader gets the score, and has `on_answer` called with each answer in file order.
     pub(crate) fn measure(
         engine: &mut Engine,
         tokenizer: &Tokenizer,
@@ -98,55 +108,84 @@ impl ExactMatch {
         settings: &Settings,
         mut on_answer: impl FnMut(&Answer) -> Result<()>,
     ) -> Result<Self> {
-        let (mut score, mut examples) = (Self::default(), data.examples().peekable());
+        let mut score = Self::default();
         score.pattern.clone_from(&settings.eval_answer_pattern);
-        while examples.peek().is_some() {
-            let batch = examples
-                .by_ref()
-                .take(rows_at_once(data))
-                .collect::<Result<Vec<_>>>();
-            let batch = engine.check_read(batch)?;
-            let answers = answer(engine, tokenizer, &batch, settings)?;
-            for (mut answer, example) in answers.into_iter().zip(&batch) {
-                on_answer(&answer)?;
-                score.correct += usize::from(answer.exact_match);
-                score.total += 1;
-                if let Some(accuracy) = answer.vqa_accuracy {
-                    score.vqa = (score.vqa.0 + accuracy, score.vqa.1 + 1);
-                }
-                if score.first.len() < KEPT {
-                    if let Ok(Some(processor)) = tokenizer.processor()
-                        && let Some(image) = processor.preview(&example.images)
-                    {
-                        answer.image = Some(Thumbnail::new(&image)?);
-                    }
-                    score.first.push(answer);
-                }
-            }
+        let (shard, count) = (data.dp_shard(), data.example_count());
+        let round = rows_at_once(data) * shard.size;
+        for start in (0..count).step_by(round) {
+            let rows = shard.select_contiguous(start..count.min(start + round as u64));
+            let examples = data.examples_in(rows.clone()).collect::<Result<Vec<_>>>();
+            let examples = engine.check_read(examples)?;
+            let completions = examples
+                .iter()
+                .map(completion)
+                .collect::<Result<Vec<_>>>()?;
+
+            // The limit covers the longest answer nearby and its stop token, so that no right answer is
+            // cut off. Which rows are nearby does not depend on the mesh.
+            let lengths =
+                generate::all_gather(engine, completions.iter().map(Range::len).collect())?;
+            let longest = Vec::from_iter(
+                lengths
+                    .chunks(rows_at_once(data))
+                    .flat_map(|it| it.iter().max()),
+            );
+            let limits = rows.clone().map(|row| {
+                let longest = longest[(row - start) as usize / rows_at_once(data)];
+                settings.sample_max_new_tokens.max(longest + 1)
+            });
+            let answers = answer(engine, tokenizer, &examples, &completions, limits, settings)?;
+
+            let thumbnails = (rows.zip(&examples)).map(|(row, example)| match row < KEPT as u64 {
+                true => thumbnail(tokenizer, example),
+                false => Ok(None),
+            });
+            let thumbnails = thumbnails.collect::<Result<Vec<_>>>()?;
+            let own = answers.into_iter().zip(thumbnails).collect();
+            generate::gather(engine, own, |answers| {
+                answers.into_iter().try_for_each(|(answer, image)| {
+                    on_answer(&answer).map(|()| score.add(Answer { image, ..answer }))
+                })
+            })?;
         }
         Ok(score)
     }
+
+    fn add(&mut self, answer: Answer) {
+        self.correct += usize::from(answer.exact_match);
+        self.total += 1;
+        if let Some(accuracy) = answer.vqa_accuracy {
+            self.vqa = (self.vqa.0 + accuracy, self.vqa.1 + 1);
+        }
+        if self.first.len() < KEPT {
+            self.first.push(answer);
+        }
+    }
 }
 
-/// Answers the examples' prompts in one batch, by greedy decoding.
+fn thumbnail(tokenizer: &Tokenizer, example: &Example) -> Result<Option<Thumbnail>> {
+    let processor = tokenizer.processor().ok().flatten();
+    let image = processor.and_then(|processor| processor.preview(&example.images));
+    image.as_ref().map(Thumbnail::new).transpose()
+}
+
+/// Answers the examples' prompts by greedy decoding, each with up to its `limits` of new tokens.
 fn answer(
     engine: &mut Engine,
     tokenizer: &Tokenizer,
     examples: &[Example],
+    completions: &[Range<usize>],
+    limits: impl Iterator<Item = usize>,
     settings: &Settings,
 ) -> Result<Vec<Answer>> {
-    let completions = examples
-        .iter()
-        .map(completion)
-        .collect::<Result<Vec<_>>>()?;
-    let rows = || examples.iter().zip(&completions);
-    let prompts: Vec<_> = rows()
-        .map(|(example, completion)| example.prompt(completion.start))
-        .collect();
-    // The limit covers the longest answer and its stop token, so that no right answer is cut off.
-    let longest = completions.iter().map(Range::len).max().unwrap_or(0);
-    let max_new_tokens = settings.sample_max_new_tokens.max(longest + 1);
-    let texts = generate::answer(engine, tokenizer, &prompts, max_new_tokens)?;
+    let rows = || examples.iter().zip(completions);
+    let requests = rows()
+        .zip(limits)
+        .map(|((example, completion), limit)| Request {
+            prompt: example.prompt(completion.start),
+            decoding: Decoding::greedy(limit),
+        });
+    let texts = generate::complete(engine, tokenizer, &Vec::from_iter(requests))?;
 
     let (stop_tokens, pattern) = (tokenizer.stop_tokens(), settings.answer_pattern()?);
     let answers = rows().zip(texts).map(|((example, completion), generated)| {

@@ -9,6 +9,7 @@ mod stop_share;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use indicatif::ProgressBar;
 use serde::Serialize;
 use tempfile::TempDir;
 
@@ -21,12 +22,12 @@ use crate::{
     checkpoint::PromptFormat,
     config::Settings,
     engine::Engine,
-    load::{Loader, Purpose, classify_error, model_limits, open_model},
+    load::{Loader, Purpose, classify_error, model_limits, open_model_on},
     objectives::{MetricSums, Objective, Sft, TOKEN_ACCURACY},
-    report::{Sample, StopShare, counter},
+    report::{Sample, StopShare, counter, describe_devices},
 };
-use ft_data::{Data, Dataset, Rows, Tokenizer};
-use ft_runtime::comm::World;
+use ft_data::{Data, DataParallelShard, Dataset, Rows, Tokenizer};
+use ft_runtime::{backend::Backend, comm::World};
 
 /// The default `micro_batch_tokens`. It needs no memory plan, since no activations are saved.
 const BUDGET: usize = 1024;
@@ -61,13 +62,29 @@ pub struct Evaluation {
 impl Evaluator {
     /// Prepares the rows, then loads `model_name_or_path`. No new adapter is added to it.
     pub fn new(settings: Settings, rows: Rows) -> Result<Self> {
+        Self::on(settings, rows, World::alone())
+    }
+
+    /// Like [`new`](Self::new), for one rank of a job. Every rank must make the same calls, and only
+    /// the leader gets the answers.
+    pub(crate) fn on(settings: Settings, rows: Rows, mut world: World) -> Result<Self> {
         let settings = Settings {
             use_peft: false,
-            ..settings
+            ..with_mesh_for(settings, world.size())
         };
-        let (backend, scratch) = (settings.open_backend(&mut World::alone())?, TempDir::new()?);
-        let files = open_model(&settings, scratch.path())?;
-        let loader = Loader::new(&settings, &files, Purpose::Generation, &*backend)?;
+        let backend = settings.open_backend(&mut world)?;
+        world.without_timeout(|| Self::load(settings, rows, backend, &world))
+    }
+
+    fn load(
+        settings: Settings,
+        rows: Rows,
+        backend: Box<dyn Backend>,
+        world: &World,
+    ) -> Result<Self> {
+        let (mesh, scratch) = (settings.mesh_of(world)?, TempDir::new()?);
+        let files = open_model_on(&settings, scratch.path(), world)?;
+        let loader = Loader::on(mesh, &settings, &files, Purpose::Generation, &*backend)?;
         let (tokenizer, additions) = Tokenizer::for_settings(&files, &settings.data)?;
         let limits = model_limits(&loader.config, &additions);
         let (data, is_conversational) =
@@ -77,11 +94,17 @@ impl Evaluator {
         log::info!("Model: {}", settings.model_name_or_path);
         log::info!("Data: {}", data.counts());
 
-        let (model, stored) = loader.for_tokenizer(&tokenizer, &additions).open()?;
-        let (dtype, hardware) = (model.precision, backend.describe());
-        log::info!("Compute: {dtype} on {hardware}");
-        let parameters = stored.load(&model, settings.seed)?;
-        let engine = Engine::new(model, backend, parameters)?;
+        let data = data.shard(DataParallelShard {
+            rank: mesh.batch_group().index(world.rank()),
+            size: mesh.batch_group().size,
+        });
+        let loader = loader.for_tokenizer(&tokenizer, &additions);
+        let (model, stored) = world.local_main_process_first(|| loader.open())?;
+        let hardware = describe_devices(mesh, &backend.describe());
+        log::info!("Compute: {} on {hardware}", model.precision);
+        let parameters = stored.load_shards(&model, settings.seed, world.rank())?;
+        let engine = Engine::new(model, backend, parameters)?.in_world(world);
+        world.barrier()?;
         Ok(Self {
             settings,
             engine,
@@ -127,7 +150,7 @@ impl Evaluator {
         } = self;
         let budget = settings.micro_batch_tokens.unwrap_or(BUDGET);
         engine.admit_length(data.longest_example())?;
-        let bar = counter("targets scored", data.counts().supervised_tokens);
+        let bar = leaders_counter(engine, "targets scored", data.counts().supervised_tokens);
         let sft = Sft {
             label_smoothing: settings.label_smoothing_factor as f32,
         };
@@ -159,7 +182,7 @@ impl Evaluator {
 
     /// Fails, saying why, unless each row has a prompt for the model to answer.
     pub fn check_prompts(&self) -> Result<()> {
-        ExactMatch::check(&self.data)
+        ExactMatch::check(&self.engine.world, &self.data)
     }
 
     /// Answers each row's prompt, and calls `on_answer` with each answer in file order.
@@ -174,10 +197,35 @@ impl Evaluator {
             data,
             ..
         } = self;
-        let bar = counter("rows answered", data.counts().lengths.values().sum());
+        let bar = leaders_counter(engine, "rows answered", data.example_count());
         ExactMatch::measure(engine, tokenizer, data, settings, |answer| {
             bar.inc(1);
             on_answer(answer)
         })
+    }
+}
+
+/// The settings with a mesh that fits `ranks`. A run is often evaluated on other devices than it was
+/// trained on. If its mesh does not divide them, FSDP over all of them takes the least memory.
+fn with_mesh_for(settings: Settings, ranks: usize) -> Settings {
+    if settings.mesh(ranks).is_ok() {
+        return settings;
+    }
+    if ranks > 1 {
+        log::info!("The settings' mesh does not divide {ranks} devices, so FSDP takes them all");
+    }
+    Settings {
+        fsdp_parallelism: -1,
+        context_parallelism: 1,
+        tensor_parallelism: 1,
+        ..settings
+    }
+}
+
+/// A progress bar that only the leader draws.
+fn leaders_counter(engine: &Engine, things: &'static str, total: u64) -> ProgressBar {
+    match engine.world.is_leader() {
+        true => counter(things, total),
+        false => ProgressBar::hidden(),
     }
 }

@@ -7,11 +7,12 @@ use candle_core::{Device, Tensor};
 
 use super::{
     kv_cache::{KvSlot, KvSlots, MAX_SEQUENCES, PREFILL_CHUNK, PrefillChunk, Rewind, StateRow},
+    ranks::{all_reduce_max, sample_once},
     sampler::{Sampler, Sampling},
 };
 use crate::engine::{
     Engine,
-    micro_batch::PackedTokens,
+    micro_batch::{BatchShape, PackedTokens},
     programs::{LOGIT_ROWS, Task},
 };
 use ft_data::{Prompt, Tokenizer};
@@ -47,10 +48,39 @@ impl Decoding {
     }
 }
 
+/// A prompt, and how to continue it.
+pub struct Request {
+    pub prompt: Prompt,
+    pub decoding: Decoding,
+}
+
+impl Request {
+    /// A request for each prompt. Each has its own seed, so its draws do not depend on the batch.
+    pub fn all(prompts: &[impl Clone + Into<Prompt>], decoding: &Decoding) -> Vec<Self> {
+        let request = |(index, prompt): (u64, Prompt)| Self {
+            prompt,
+            decoding: Decoding {
+                seed: decoding.seed.wrapping_add(index),
+                ..decoding.clone()
+            },
+        };
+        (0..)
+            .zip(prompts.iter().cloned().map(Into::into))
+            .map(request)
+            .collect()
+    }
+
+    /// The length at which the sequence ends, prompt included.
+    fn limit(&self, context: usize) -> usize {
+        let length = self.prompt.input_ids.len();
+        (length.saturating_add(self.decoding.max_new_tokens)).min(context + 1)
+    }
+}
+
 /// A sequence being generated.
 struct Sequence {
-    /// The index of its prompt.
-    prompt: usize,
+    /// The index of its request.
+    request: usize,
     /// The length at which the sequence ends, prompt included.
     limit: usize,
     sampler: Sampler,
@@ -62,16 +92,52 @@ struct SlotLayout {
     slots: usize,
     /// The number of tokens that fit in a slot.
     capacity: usize,
+    /// The most padding that a rank adds to match the pass of a rank with other prompts.
+    idle_tokens: usize,
 }
 
 impl SlotLayout {
+    /// A layout that suits every rank's requests. Every rank must call it.
+    fn agree(engine: &Engine, requests: &[Request]) -> Result<Self> {
+        let context = engine.model.decoder.config.context;
+        // A sequence's last token never enters the KV cache. Most answers end long before their limit,
+        // so a slot starts smaller than that.
+        let first_capacity = requests.iter().map(|request| {
+            (request.limit(context) - 1).min(request.prompt.input_ids.len() + INITIAL_NEW_TOKENS)
+        });
+        let unsplit = requests.iter().flat_map(|Request { prompt, .. }| {
+            let images = prompt.images.iter().map(|image| &image.tokens);
+            images.chain(&prompt.bidirectional).map(Range::len)
+        });
+        let own = [
+            first_capacity.fold(0, usize::max),
+            unsplit.fold(0, usize::max),
+            requests.len(),
+        ];
+        let [capacity, unsplit, count] = all_reduce_max(engine, own)?;
+        let capacity = capacity.next_power_of_two();
+        let slots = (MAX_BATCHED_TOKENS / capacity)
+            .min(MAX_STATE_BYTES / state_bytes(engine).max(1))
+            .min(count)
+            .clamp(1, MAX_SEQUENCES);
+        let idle_tokens = match engine.model.mesh.batch_group().size {
+            1 => 0,
+            _ => (engine.model.buckets).round(PREFILL_CHUNK.max(unsplit + MAX_SEQUENCES)),
+        };
+        Ok(Self {
+            slots,
+            capacity,
+            idle_tokens,
+        })
+    }
+
     /// The cache with these slots, and with rows for padding tokens to write to. Its recurrent
     /// states are one for each slot, one for padding, and a lone slot's checkpoint.
     fn kv_cache(self, engine: &Engine) -> KvCache {
         let longest_pass = self.capacity.max(PREFILL_CHUNK);
         let padding = engine.model.buckets.round(longest_pass + 1) - longest_pass;
         KvCache {
-            rows: self.slots * self.capacity + padding,
+            rows: self.slots * self.capacity + padding.max(self.idle_tokens),
             states: self.slots + 1 + usize::from(self.slots == 1),
         }
     }
@@ -97,9 +163,17 @@ struct DecodeBatch {
     tokens: PackedTokens,
     /// The rows of [`feed::STATE_SLOTS`].
     state_slots: Vec<[u32; 2]>,
+    /// The tokens whose logits are wanted.
+    logit_rows: Vec<u32>,
 }
 
 impl DecodeBatch {
+    /// The numbers of tokens, image tokens and rows of logits.
+    fn sizes(&self) -> [usize; 3] {
+        let shape = self.tokens.size();
+        [shape.tokens, shape.image_tokens, self.logit_rows.len()]
+    }
+
     /// Appends as many of a slot's uncached tokens as fit.
     fn push(&mut self, engine: &Engine, layout: SlotLayout, slot: usize, kv: &mut KvSlot) {
         let config = &engine.model.decoder.config;
@@ -118,44 +192,20 @@ fn state_bytes(engine: &Engine) -> usize {
     tensors.map(|(_, sharding)| sharding.local().bytes()).sum()
 }
 
-/// Continues each prompt, and tells `emit` each new token with its prompt's index. A stop
-/// token ends its sequence and is not emitted.
+/// Continues each of this rank's prompts, and tells `emit` each new token with its request's index.
+/// A stop token ends its sequence and is not emitted. Every rank must call it.
 pub fn generate(
     engine: &mut Engine,
     tokenizer: &Tokenizer,
     contents: &mut KvSlots,
-    prompts: &[Prompt],
-    decoding: &Decoding,
+    requests: &[Request],
     mut emit: impl FnMut(usize, u32) -> Result<()>,
 ) -> Result<()> {
     let context = engine.model.decoder.config.context;
-    prompts
-        .iter()
-        .try_for_each(|prompt| check_prompt(engine, prompt))?;
-    let limit = |prompt: &Prompt| {
-        prompt
-            .input_ids
-            .len()
-            .saturating_add(decoding.max_new_tokens)
-            .min(context + 1)
-    };
-    // A sequence's last token never enters the KV cache. Most answers end long before their limit,
-    // so a slot starts smaller than that.
-    let first_capacity =
-        |prompt: &Prompt| (limit(prompt) - 1).min(prompt.input_ids.len() + INITIAL_NEW_TOKENS);
-    let capacity = prompts
-        .iter()
-        .map(first_capacity)
-        .max()
-        .unwrap_or(0)
-        .next_power_of_two();
-    let state_bytes = state_bytes(engine);
-    let slots = (MAX_BATCHED_TOKENS / capacity)
-        .min(MAX_STATE_BYTES / state_bytes.max(1))
-        .min(prompts.len())
-        .clamp(1, MAX_SEQUENCES);
-    let mut layout = SlotLayout { slots, capacity };
-    let rewind = match (state_bytes, slots) {
+    (requests.iter()).try_for_each(|request| check_prompt(engine, &request.prompt))?;
+    let mut layout = SlotLayout::agree(engine, requests)?;
+    let slots = layout.slots;
+    let rewind = match (state_bytes(engine), slots) {
         (0, _) => Rewind::Anywhere,
         (_, 1) => Rewind::ToCheckpoint,
         _ => Rewind::Never,
@@ -166,54 +216,50 @@ pub fn generate(
         cached = vec![KvSlot::new(rewind); slots];
     }
 
-    let mut waiting = prompts
-        .iter()
-        .enumerate()
-        .filter(|_| decoding.max_new_tokens > 0)
-        .map(|(index, prompt)| Sequence {
-            prompt: index,
-            limit: limit(prompt),
-            sampler: Sampler::new(&decoding.sampling, decoding.seed.wrapping_add(index as u64)),
+    let mut waiting = (requests.iter().enumerate())
+        .filter(|(_, request)| request.decoding.max_new_tokens > 0)
+        .map(|(index, request)| Sequence {
+            request: index,
+            limit: request.limit(context),
+            sampler: Sampler::new(&request.decoding.sampling, request.decoding.seed),
         });
     let mut active: Vec<Option<Sequence>> = (0..slots).map(|_| None).collect();
     let stop_tokens = tokenizer.stop_tokens();
     loop {
         engine.check_stop()?;
-        let outgrown = |(running, kv): (&Option<Sequence>, &KvSlot)| {
-            running.is_some() && kv.sequence.input_ids.len() > layout.capacity
-        };
-        if active.iter().zip(&cached).any(outgrown) {
-            layout.capacity *= 2;
-            layout.alloc(engine)?;
-            cached.iter_mut().for_each(KvSlot::forget);
-        }
-        let (mut batch, mut logit_rows, mut sampled_slots) =
-            (DecodeBatch::default(), Vec::new(), Vec::new());
+        let (mut batch, mut sampled_slots, mut longest) = (DecodeBatch::default(), Vec::new(), 0);
         for (slot, (running, kv)) in active.iter_mut().zip(&mut cached).enumerate() {
             if running.is_none() {
-                *running =
-                    (waiting.next()).inspect(|next| kv.replace(prompts[next.prompt].clone()));
+                *running = (waiting.next())
+                    .inspect(|next| kv.replace(requests[next.request].prompt.clone()));
             }
             if running.is_none() {
                 continue;
             }
+            longest = longest.max(kv.sequence.input_ids.len());
             batch.push(engine, layout, slot, kv);
             if kv.is_prefilled() {
-                logit_rows.push(batch.tokens.len() as u32 - 1);
+                batch.logit_rows.push(batch.tokens.len() as u32 - 1);
                 sampled_slots.push(slot);
             }
         }
-        if batch.tokens.len() == 0 {
+        let [tokens, image_tokens, rows] = batch.sizes();
+        let [longest, sizes @ ..] = all_reduce_max(engine, [longest, tokens, image_tokens, rows])?;
+        if longest == 0 {
             contents.0 = cached;
             return Ok(());
+        } else if longest > layout.capacity {
+            layout.capacity *= 2;
+            layout.alloc(engine)?;
+            cached.iter_mut().for_each(KvSlot::forget);
+            continue;
         }
 
         // A model's vocabulary may be padded with ids that the tokenizer lacks, which must not be sampled.
-        let logits = predict(engine, batch, logit_rows, layout)?;
+        let logits = predict(engine, batch, sizes, layout)?;
         let logits = logits.narrow(1, 0, tokenizer.vocabulary().min(logits.dim(1)?))?;
         let logits = suppress(logits, tokenizer.suppressed_tokens())?;
-        // One rank samples for all, since ranks whose logits differ in the last bit could pick different tokens.
-        let chosen: Vec<u32> = engine.world.broadcast_object(|| {
+        let chosen = sample_once(engine, || {
             let choose = |(row, &slot): (usize, &usize)| {
                 let sequence = active[slot].as_mut().context("an idle slot has logits")?;
                 sequence.sampler.sample(&logits.get(row)?)
@@ -227,7 +273,7 @@ pub fn generate(
             let tokens = &mut cached[slot].sequence.input_ids;
             let stops = stop_tokens.contains(&token);
             if !stops {
-                emit(sequence.prompt, token)?;
+                emit(sequence.request, token)?;
                 tokens.push(token);
             }
             if stops || tokens.len() == sequence.limit {
@@ -251,82 +297,49 @@ fn suppress(logits: Tensor, tokens: &[u32]) -> Result<Tensor> {
     Ok(logits.broadcast_add(&Tensor::new(bias, &Device::Cpu)?)?)
 }
 
-/// The greedy continuation of each prompt, as text.
-pub fn answer(
-    engine: &mut Engine,
-    tokenizer: &Tokenizer,
-    prompts: &[impl Clone + Into<Prompt>],
-    max_new_tokens: usize,
-) -> Result<Vec<String>> {
-    continuations(
-        engine,
-        tokenizer,
-        prompts,
-        &Decoding::greedy(max_new_tokens),
-    )
-}
-
-/// A continuation of each prompt, as text.
-pub fn continuations(
-    engine: &mut Engine,
-    tokenizer: &Tokenizer,
-    prompts: &[impl Clone + Into<Prompt>],
-    decoding: &Decoding,
-) -> Result<Vec<String>> {
-    let prompts: Vec<Prompt> = prompts.iter().cloned().map(Into::into).collect();
-    let mut answers = vec![Vec::new(); prompts.len()];
-    generate(
-        engine,
-        tokenizer,
-        &mut KvSlots::default(),
-        &prompts,
-        decoding,
-        |prompt, token| {
-            answers[prompt].push(token);
-            Ok(())
-        },
-    )?;
-    // The KV cache is released, since training's memory plan does not count it.
-    engine.alloc_kv_cache(KvCache { rows: 1, states: 1 })?;
-    answers.iter().map(|ids| tokenizer.decode(ids)).collect()
-}
-
 /// The logits that follow each of a sequence's tokens. The KV cache is overwritten.
 pub fn logits(engine: &mut Engine, sequence: impl Into<Prompt>) -> Result<Tensor> {
     let sequence = sequence.into();
     check_prompt(engine, &sequence)?;
     let capacity = sequence.input_ids.len().next_power_of_two();
-    let layout = SlotLayout { slots: 1, capacity };
+    let layout = SlotLayout {
+        slots: 1,
+        capacity,
+        idle_tokens: 0,
+    };
     layout.alloc(engine)?;
     let (mut kv, mut chunks) = (KvSlot::default(), Vec::new());
     kv.replace(sequence);
     while !kv.is_prefilled() {
         let mut batch = DecodeBatch::default();
         batch.push(engine, layout, 0, &mut kv);
-        let logit_rows = (0..batch.tokens.len() as u32).collect();
-        chunks.push(predict(engine, batch, logit_rows, layout)?);
+        batch.logit_rows.extend(0..batch.tokens.len() as u32);
+        let sizes = batch.sizes();
+        chunks.push(predict(engine, batch, sizes, layout)?);
     }
     Ok(Tensor::cat(&chunks, 0)?)
 }
 
-/// Runs one forward pass that fills the KV cache, and returns the logits at `logit_rows`.
+/// Runs one forward pass that fills the KV cache, and returns the batch's rows of logits. The batch is
+/// padded to at least the given [sizes](DecodeBatch::sizes), which are the same on every rank.
 fn predict(
     engine: &mut Engine,
     batch: DecodeBatch,
-    mut logit_rows: Vec<u32>,
+    [tokens, image_tokens, rows]: [usize; 3],
     layout: SlotLayout,
 ) -> Result<Tensor> {
-    let (mut state_slots, batch) = (batch.state_slots, batch.tokens);
+    let (mut state_slots, mut logit_rows, batch) =
+        (batch.state_slots, batch.logit_rows, batch.tokens);
     let padding_row = layout.slots * layout.capacity;
     let (buckets, wanted) = (engine.model.buckets, logit_rows.len());
-    let size = batch.size().bucket_without_targets(&engine.model);
+    let size = BatchShape::new(tokens, image_tokens).bucket_without_targets(&engine.model);
     let mut feeds = batch.finish(&engine.model.decoder, size, padding_row)?;
     let padding = [StateRow::Zeros, StateRow::Own].map(|row| layout.state_index(layout.slots, row));
     state_slots.resize(size.tokens, padding);
     let state_slots =
         Tensor::from_slice(state_slots.as_flattened(), (size.tokens, 2), &Device::Cpu)?;
     feeds.insert(feed::STATE_SLOTS, state_slots);
-    logit_rows.resize(buckets.round(wanted), 0);
+    logit_rows.resize(buckets.round(rows), 0);
     let program = engine.program(
         Task::Predict {
             rows: logit_rows.len(),
@@ -337,7 +350,9 @@ fn predict(
     let outputs = engine.run(program, &feeds)?;
     engine.backend.finish()?;
     let logits = outputs[0].to_device(&Device::Cpu)?.narrow(0, 0, wanted)?;
-    if !logits.sum_all()?.to_scalar::<f32>()?.is_finite() {
+    let is_damaged = !logits.sum_all()?.to_scalar::<f32>()?.is_finite();
+    if all_reduce_max(engine, [is_damaged.into()])? != [0] {
+        // The program holds collectives, so every rank runs it again.
         let cause = engine.backend.run(program, &feeds, Probe::NonFinite).err();
         let cause = cause.unwrap_or_else(|| anyhow!("they overflowed"));
         return Err(cause.context("the model's logits are not finite, so its weights are damaged"));

@@ -1,8 +1,10 @@
 //! Text generation: prefill, decoding with a KV cache, and sampling.
 
+mod batch;
 mod decode;
 mod kv_cache;
 mod prompting;
+mod ranks;
 mod sampler;
 
 use std::sync::OnceLock;
@@ -10,10 +12,14 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use candle_core::Tensor;
 
+#[cfg(test)]
+pub(crate) use batch::answer;
+pub(crate) use batch::{complete, continuations};
 pub use decode::Decoding;
-pub(crate) use decode::{answer, continuations, generate, logits};
+pub(crate) use decode::{Request, generate, logits};
 pub(crate) use kv_cache::KvSlots;
 pub(crate) use prompting::trained_format;
+pub(crate) use ranks::{all_gather, gather};
 pub use sampler::Sampling;
 
 use crate::{
@@ -136,8 +142,7 @@ impl Generator {
             &mut self.engine,
             &self.tokenizer,
             &mut self.cached,
-            &[prompt],
-            decoding,
+            &Request::all(&[prompt], decoding),
             |_, token| {
                 let piece = decode(token)?;
                 tokens += 1;

@@ -14,10 +14,11 @@ use super::{
     rank, secret,
     signals::StopSignal,
     supervisor, variable,
+    work::Work,
 };
-use crate::{config::Settings, train::Outcome};
+use crate::config::Settings;
 use ft_config::BadConfig;
-use ft_runtime::comm::{Coordinator, JobConfig, RankInfo, Secret};
+use ft_runtime::comm::{Coordinator, JobConfig, RankInfo, Secret, World};
 
 /// A guard against a mistyped `--devices`: far more than any machine has, but too few processes to
 /// overwhelm one.
@@ -31,14 +32,21 @@ pub enum Nodes {
     Launched(ClusterEnv),
 }
 
-/// Trains, with a rank for each device. `asked` is the value of `--devices`.
+/// Does `work`, with a rank for each device. `asked` is the value of `--devices`, and `check` may refuse
+/// the job's number of ranks before any is started.
 ///
-/// Returns the outcome if rank 0 ran in this process. Otherwise rank 0's own process prints it.
-pub fn train(settings: Settings, nodes: Nodes, asked: Option<usize>) -> Result<Option<Outcome>> {
-    let local = LocalRanks::new(&settings, &nodes, asked)?;
-    settings.mesh(local.size).map_err(BadConfig::mark)?;
+/// Returns rank 0's output if it ran in this process. Otherwise rank 0's own process prints it.
+pub fn run<W: Work>(
+    work: &W,
+    settings: &Settings,
+    nodes: Nodes,
+    asked: Option<usize>,
+    check: impl FnOnce(usize) -> Result<()>,
+) -> Result<Option<W::Output>> {
+    let local = LocalRanks::new(settings, &nodes, asked)?;
+    check(local.size).map_err(BadConfig::mark)?;
     if local.size == 1 {
-        return rank::train_alone(settings).map(Some);
+        return (work.run(settings.clone(), &World::alone(), &StopSignal::default())).map(Some);
     }
     let (address, secret) = match &nodes {
         Nodes::Launched(cluster) if local.ranks.len() < local.size => {
@@ -66,10 +74,17 @@ pub fn train(settings: Settings, nodes: Nodes, asked: Option<usize>) -> Result<O
     };
     let ranks: Vec<RankInfo> = local.ranks.clone().map(info).collect();
     if ranks.len() == 1 || local.single_process {
-        return on_threads(&settings, &ranks, &job);
+        return on_threads(work, settings, &ranks, &job);
     }
-    supervisor::supervise(&settings, ranks, local.size, &secret, coordinator.as_ref())
-        .map(|()| None)
+    supervisor::supervise(
+        work,
+        settings,
+        ranks,
+        local.size,
+        &secret,
+        coordinator.as_ref(),
+    )
+    .map(|()| None)
 }
 
 /// For a dry run: refuses a mesh that does not divide the job's devices. If the device count is only this
@@ -171,10 +186,16 @@ fn listen(address: &str) -> Result<TcpListener> {
     })
 }
 
-fn on_threads(settings: &Settings, ranks: &[RankInfo], job: &JobConfig) -> Result<Option<Outcome>> {
+fn on_threads<W: Work>(
+    work: &W,
+    settings: &Settings,
+    ranks: &[RankInfo],
+    job: &JobConfig,
+) -> Result<Option<W::Output>> {
     let stop = &StopSignal::default();
-    let run_rank =
-        |info, is_first| move || rank::train_in_job(settings.clone(), info, job, stop, is_first);
+    let run_rank = |info, is_first| {
+        move || rank::run_in_job(work, settings.clone(), info, job, stop, is_first)
+    };
     thread::scope(|scope| {
         let others = Vec::from_iter(
             ranks[1..]
@@ -185,7 +206,7 @@ fn on_threads(settings: &Settings, ranks: &[RankInfo], job: &JobConfig) -> Resul
         for other in others {
             let other =
                 (other.join()).unwrap_or_else(|_| Err(Reported(super::exit::FAILED).into()));
-            ended = ended.and_then(|outcome| other.map(|_| outcome));
+            ended = ended.and_then(|output| other.map(|_| output));
         }
         ended
     })

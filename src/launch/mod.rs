@@ -11,8 +11,10 @@ mod signals;
 pub mod slurm;
 mod supervisor;
 pub mod variable;
+mod work;
 
 pub use environment::ClusterEnv;
-pub use local::{Nodes, check_mesh, train};
-pub use signals::clean_up_on_signal;
+pub use local::{Nodes, check_mesh, run};
+pub use signals::{StopSignal, clean_up_on_signal};
 pub use supervisor::{RANK_COMMAND, supervised_rank};
+pub use work::{Work, train};

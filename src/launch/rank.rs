@@ -1,4 +1,4 @@
-//! Runs one rank, in a process or a thread: joins the job, trains, and exits when the job fails.
+//! Runs one rank, in a process or a thread: joins the job, does its work, and exits when the job fails.
 
 use std::{
     sync::mpsc::{self, Receiver, RecvTimeoutError::Timeout},
@@ -13,32 +13,25 @@ use super::{
     consistency,
     exit::{self, Reported},
     signals::StopSignal,
+    work::Work,
 };
-use crate::{
-    config::Settings,
-    report::limit_thread,
-    train::{Interrupted, Outcome, Trainer},
-};
+use crate::{config::Settings, report::limit_thread};
 use ft_runtime::comm::{FailureCause, JobConfig, JobFailure, RankInfo, World};
 
 /// How long a rank has to stop cleanly after the job has failed, before its process is ended.
 pub const GRACE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(100);
 
-/// Trains as the only rank.
-pub fn train_alone(settings: Settings) -> Result<Outcome> {
-    train(settings, &World::alone(), &StopSignal::default())
-}
-
-/// Joins the job and trains as one of its ranks. Only rank 0 returns an outcome. `is_first` marks the one
+/// Joins the job and works as one of its ranks. Only rank 0 returns an output. `is_first` marks the one
 /// rank on this machine that reports a failure to join.
-pub fn train_in_job(
+pub fn run_in_job<W: Work>(
+    work: &W,
     settings: Settings,
     info: &RankInfo,
     job: &JobConfig,
     stop: &StopSignal,
     is_first: bool,
-) -> Result<Option<Outcome>> {
+) -> Result<Option<W::Output>> {
     if !is_first {
         limit_thread(LevelFilter::Error);
     }
@@ -57,56 +50,44 @@ pub fn train_in_job(
     }
     let ended = thread::scope(|scope| {
         let (_running, ends) = mpsc::channel();
-        scope.spawn(|| exit_on_failure(&world, ends));
+        scope.spawn(|| exit_on_failure(work, &world, ends));
         consistency::check(&world, &settings)?;
-        train(settings, &world, stop)
+        work.run(settings, &world, stop)
     });
     match ended {
-        Ok(outcome) => Ok(world.is_leader().then_some(outcome)),
+        Ok(output) => Ok(world.is_leader().then_some(output)),
         Err(error) if error.is::<Reported>() => Err(error),
-        Err(error) => Err(report(&world, &world.fail(exit::cause(&error), &error)).into()),
+        Err(error) => Err(report(work, &world, &world.fail(exit::cause(&error), &error)).into()),
     }
-}
-
-fn train(settings: Settings, world: &World, stop: &StopSignal) -> Result<Outcome> {
-    let trainer = Trainer::on(settings, world.clone())?;
-    trainer.stop_when(stop.arm()?).run().map_err(|error| {
-        if !error.is::<Interrupted>() {
-            return error;
-        }
-        log::info!("{error}");
-        // The exit status is not 0, so that neither a scheduler nor `&&` takes the run for finished.
-        Reported(stop.status()).into()
-    })
 }
 
 /// Exits the process if the job fails while this rank cannot react, because it is in a long kernel or is
 /// the rank that hangs.
-fn exit_on_failure(world: &World, ends: Receiver<()>) {
+fn exit_on_failure(work: &impl Work, world: &World, ends: Receiver<()>) {
     while ends.recv_timeout(POLL) == Err(Timeout) {
         if let Some(failure) = world.failure()
             && ends.recv_timeout(GRACE) == Err(Timeout)
         {
-            std::process::exit(report(world, &failure).0.into());
+            std::process::exit(report(work, world, &failure).0.into());
         }
     }
 }
 
 /// Logs the failure from one rank on each node, skipping the rank that was lost.
-fn report(world: &World, failure: &JobFailure) -> Reported {
+fn report(work: &impl Work, world: &World, failure: &JobFailure) -> Reported {
     let lost = failure.rank.filter(|_| failure.cause == FailureCause::Lost);
     let reporter = world.local_launch_ranks().find(|&rank| Some(rank) != lost);
     if reporter.is_none_or(|rank| rank == world.launch_rank()) {
-        log_failure(failure);
+        log_failure(work, failure);
     }
     Reported(exit::status(&failure.clone().into()))
 }
 
-pub fn log_failure(failure: &JobFailure) {
+pub fn log_failure(work: &impl Work, failure: &JobFailure) {
     match failure.cause {
-        FailureCause::Lost => {
+        FailureCause::Lost if work.resumes() => {
             log::error!("{failure}. The same command goes on from the newest checkpoint")
         }
-        FailureCause::Error | FailureCause::BadConfig => log::error!("{failure}"),
+        _ => log::error!("{failure}"),
     }
 }

@@ -21,11 +21,11 @@ use super::{
     exit::{self, Reported},
     rank,
     signals::{STOPPING_MESSAGE, StopSignal, forces_exit, stop_signals},
+    work::Work,
 };
 use crate::{
     config::{Settings, Sources},
     report::limit_thread,
-    train::Outcome,
 };
 use ft_runtime::comm::{Coordinator, JobConfig, RankInfo, Secret};
 
@@ -37,7 +37,8 @@ const KILL_AFTER: Duration = rank::GRACE.saturating_add(Duration::from_secs(1));
 
 /// Everything that a child process needs to run as a rank.
 #[derive(Serialize, Deserialize)]
-struct RankSpec {
+struct RankSpec<W> {
+    work: W,
     /// The resolved settings, as YAML.
     settings: String,
     secret: String,
@@ -54,7 +55,7 @@ struct RankProcess {
 }
 
 impl RankProcess {
-    fn start(spec: &RankSpec) -> Result<Self> {
+    fn start(spec: &RankSpec<&impl Work>) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         let rank = spec.info.rank;
         command.args([RANK_COMMAND, &rank.to_string()]);
@@ -85,6 +86,7 @@ impl Drop for RankProcess {
 
 /// Runs these ranks as child processes until they exit. Each prints its own results and errors.
 pub fn supervise(
+    work: &impl Work,
     settings: &Settings,
     ranks: Vec<RankInfo>,
     size: usize,
@@ -97,6 +99,7 @@ pub fn supervise(
         let (rank, spec) = (
             info.rank,
             RankSpec {
+                work,
                 settings: settings.to_yaml()?,
                 secret: secret.into(),
                 size,
@@ -118,7 +121,9 @@ pub fn supervise(
                 Some(_) => continue,
                 None => signalled = Some(status),
             }
-            log::info!("{STOPPING_MESSAGE}");
+            if work.resumes() {
+                log::info!("{STOPPING_MESSAGE}");
+            }
             children
                 .iter_mut()
                 .for_each(|child| child.send_line("stop"));
@@ -145,7 +150,7 @@ pub fn supervise(
             failure
                 .iter()
                 .filter(|_| is_unreported)
-                .for_each(rank::log_failure);
+                .for_each(|failure| rank::log_failure(work, failure));
             break;
         }
     }
@@ -174,12 +179,12 @@ fn status(children: &[RankProcess], signalled: Option<u8>) -> u8 {
     }
 }
 
-/// The entry point of a child process: trains as the rank that standard input describes. Only rank 0
-/// returns an outcome.
-pub fn supervised_rank() -> Result<Option<Outcome>> {
+/// The entry point of a child process: works as the rank that standard input describes. Only rank 0
+/// returns an output.
+pub fn supervised_rank<W: Work>() -> Result<Option<W::Output>> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
-    let spec: RankSpec = serde_json::from_str(&line)
+    let spec: RankSpec<W> = serde_json::from_str(&line)
         .context("this command is for ft's own use: start ranks with `ft train --devices N`")?;
     let stop = Arc::new(StopSignal::supervised());
     let heard = stop.clone();
@@ -192,12 +197,12 @@ pub fn supervised_rank() -> Result<Option<Outcome>> {
     limit_thread(LevelFilter::Error);
     let settings = Sources::new()
         .yaml("the supervisor's settings", &spec.settings)?
-        .resolve()?;
+        .resolve_without_data()?;
     limit_thread(LevelFilter::max());
     let job = JobConfig {
         size: spec.size,
         secret: Secret::new(&spec.secret),
         timeouts: settings.timeouts(),
     };
-    rank::train_in_job(settings, &spec.info, &job, &stop, spec.is_first)
+    rank::run_in_job(&spec.work, settings, &spec.info, &job, &stop, spec.is_first)
 }

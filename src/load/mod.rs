@@ -22,6 +22,6 @@ pub use loader::Loader;
 pub use memory::{Memory, MemoryBudget};
 pub use method::Precision;
 pub use model::{Model, Purpose};
-pub use open::{open_config, open_model};
+pub use open::{open_config, open_model, open_model_on};
 pub use vocabulary::{model_config, model_limits};
 pub use weights::StoredModel;

@@ -13,12 +13,19 @@ use ft_runtime::comm::World;
 
 /// Opens the model that the settings name. A `debug:` model is first written into `run_folder`.
 pub fn open_model(settings: &Settings, run_folder: &Path) -> Result<ModelFiles> {
-    let name = &settings.model_name_or_path;
-    match (settings.scratch_shape(), name.strip_prefix("debug:")) {
-        (Some(shape), _) => scratch::open(settings, shape, &World::alone()),
-        (None, Some(family)) => debug::open(family, run_folder, settings.seed),
-        (None, None) => ModelFiles::open(name, settings.model_revision.as_deref()),
+    open_model_on(settings, run_folder, &World::alone())
+}
+
+/// Like [`open_model`], on every rank of a job. One rank on each node downloads the files.
+pub fn open_model_on(settings: &Settings, run_folder: &Path, world: &World) -> Result<ModelFiles> {
+    if let Some(shape) = settings.scratch_shape() {
+        return scratch::open(settings, shape, world);
     }
+    let name = &settings.model_name_or_path;
+    world.local_main_process_first(|| match name.strip_prefix("debug:") {
+        Some(family) => debug::open(family, run_folder, settings.seed),
+        None => ModelFiles::open(name, settings.model_revision.as_deref()),
+    })
 }
 
 /// Opens only the `config.json` of the model that the settings name, for planning. It reads no

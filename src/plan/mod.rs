@@ -14,5 +14,6 @@ mod target;
 mod workload;
 
 pub use forecast::Forecast;
+pub use hardware::Chip;
 pub use search::{Plan, longest_example, step_tokens};
 pub use target::Request;

@@ -34,6 +34,12 @@ pub struct TrainRow {
     pub tokens_per_second: f64,
     /// The peak memory so far, in bytes.
     pub peak_memory: u64,
+    /// The model FLOPs utilisation, from 0 to 1, if the hardware's peak is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mfu: Option<f64>,
+    /// The seconds of a step that a rank waited for collectives, if the backend measures that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collective_wait: Option<f64>,
 }
 
 /// An evaluation row of `metrics.jsonl`: one pass over the held-out rows.

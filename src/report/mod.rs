@@ -1,6 +1,7 @@
 //! What a run tells its user: metrics, TensorBoard events and a page on disk, and progress and logs
 //! on standard error.
 
+mod collectives;
 mod history;
 mod logger;
 mod memory;
@@ -15,12 +16,13 @@ mod tensorboard;
 mod terminal;
 mod times;
 
+pub use collectives::{CollectiveWait, SlowLinkCheck};
 pub use history::History;
 pub use logger::{limit_thread, log_to_stderr};
 pub use memory::peak_memory;
 pub use metrics::{EvalRow, Metrics, MetricsLine, TrainRow};
 pub use page::{PAGE, ReportedRun, write_page, write_report};
-pub use progress::{ProgressDisplay, counter};
+pub use progress::{ProgressDisplay, counter, describe_devices};
 pub use record::{Comparison, RecordedSetting, RunRecord, SplitCounts};
 pub use sample::{Sample, Thumbnail};
 pub use stop_share::StopShare;

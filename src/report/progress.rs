@@ -6,6 +6,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use log::info;
 
 use super::{EvalRow, TrainRow};
+use ft_graph::Mesh;
 
 /// Without a terminal for the bar, a line is logged this often even if no row of metrics is due.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
@@ -143,6 +144,14 @@ pub fn counter(things: &'static str, total: u64) -> ProgressBar {
         bar.enable_steady_tick(Duration::from_millis(250));
     }
     bar
+}
+
+/// The devices of a job in words, given a description of one.
+pub fn describe_devices(mesh: Mesh, device: &str) -> String {
+    match mesh {
+        Mesh::ALONE => device.into(),
+        mesh => format!("{} devices as {mesh}, each {device}", mesh.ranks()),
+    }
 }
 
 /// Estimates the time left from the mean time of the steps so far, evaluations included.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Sample, StopShare, Times, Utilisation, secrets::without_secrets};
+use super::{CollectiveWait, Sample, StopShare, Times, Utilisation, secrets::without_secrets};
 use crate::config::Settings;
 use ft_data::Counts;
 use ft_hub::write_atomically;
@@ -37,8 +37,12 @@ pub struct RunRecord {
     pub times: Times,
     /// Floating-point operations in the steps that `times` covers.
     pub flops: f64,
-    /// The hardware's measured peak FLOP/s.
+    /// The peak FLOP/s of all devices together.
     pub peak_flops: Option<f64>,
+    /// Whether the peak is the vendor's figure. Otherwise it was measured.
+    pub is_peak_nominal: bool,
+    /// How long steps waited for collectives, if there are several ranks and their backend measures it.
+    pub collective_wait: Option<CollectiveWait>,
 }
 
 /// A setting's name and value, as the report shows it.
@@ -143,6 +147,7 @@ impl RunRecord {
         Some(Utilisation {
             useful: self.flops / seconds,
             peak,
+            is_nominal: self.is_peak_nominal,
         })
     }
 }

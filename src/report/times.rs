@@ -82,11 +82,13 @@ pub fn clock(seconds: f64) -> String {
     }
 }
 
-/// Model FLOPs utilisation (MFU): the model's FLOP/s, and the hardware's measured peak FLOP/s.
+/// Model FLOPs utilisation (MFU): the model's FLOP/s, and the hardware's peak FLOP/s.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Utilisation {
     pub useful: f64,
     pub peak: f64,
+    /// Whether the peak is the vendor's figure. Otherwise it was measured.
+    pub is_nominal: bool,
 }
 
 impl Utilisation {
@@ -103,9 +105,14 @@ impl fmt::Display for Utilisation {
         } else {
             (1e12, "TFLOP/s")
         };
+        let kind = if self.is_nominal {
+            "nominal"
+        } else {
+            "measured"
+        };
         write!(
             f,
-            "{:.0}% of the measured peak ({:.0} of {:.0} {name})",
+            "{:.0}% of the {kind} peak ({:.0} of {:.0} {name})",
             self.percent(),
             self.useful / unit,
             self.peak / unit

@@ -11,7 +11,9 @@ use candle_core::Tensor;
 use crate::{
     engine::Halt,
     eval::ExactMatch,
-    report::{EvalRow, Metrics, MetricsLine, Sample, StopShare, TrainRow},
+    report::{
+        CollectiveWait, EvalRow, Metrics, MetricsLine, Sample, StopShare, TrainRow, Utilisation,
+    },
 };
 use ft_config::BadConfig;
 
@@ -30,7 +32,7 @@ pub struct Outcome {
     pub is_conversational: bool,
     /// Whether the run's data had images.
     pub has_images: bool,
-    /// The trained tensors, under transformers' names. It is empty under FSDP or tensor parallelism.
+    /// The trained tensors, under transformers' names. It is empty if ranks hold shards of them.
     pub parameters: Vec<(String, Tensor)>,
     /// The last row of training metrics.
     pub train: Option<TrainRow>,
@@ -42,6 +44,10 @@ pub struct Outcome {
     pub stop_share: Option<StopShare>,
     /// The trained model's text for each of `sample_prompts`.
     pub samples: Vec<Sample>,
+    /// The steps' model FLOPs utilisation, if the hardware's peak is known.
+    pub utilisation: Option<Utilisation>,
+    /// How long the steps waited for collectives, if there are several ranks and that is measured.
+    pub collective_wait: Option<CollectiveWait>,
 }
 
 impl Outcome {

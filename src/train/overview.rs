@@ -9,13 +9,13 @@ use crate::{
     config::{Backend, RematPolicy, Settings},
     engine::measure_peak,
     load::Model,
-    plan::Plan,
-    report::{RecordedSetting, RunRecord, SplitCounts},
+    plan::{Chip, Plan},
+    report::{RecordedSetting, RunRecord, SplitCounts, describe_devices},
 };
 use ft_data::Data;
 use ft_graph::Mesh;
 use ft_models::nn::Parameter;
-use ft_runtime::{comm::World, kernels::cpu::int8::Int8Engine};
+use ft_runtime::{backend::Accelerator, comm::World, kernels::cpu::int8::Int8Engine};
 
 pub struct Overview<'a> {
     pub settings: &'a Settings,
@@ -24,6 +24,7 @@ pub struct Overview<'a> {
     pub plan: &'a Plan,
     /// A description of one device.
     pub hardware: &'a str,
+    pub accelerator: Option<Accelerator>,
     /// Where logs are written. For a run in a bucket, a local folder whose files are uploaded at each
     /// checkpoint and at the end.
     pub folder: &'a Path,
@@ -84,10 +85,7 @@ impl Overview<'_> {
     }
 
     fn devices(&self) -> String {
-        match (self.model.mesh, self.hardware) {
-            (Mesh::ALONE, hardware) => hardware.into(),
-            (mesh, hardware) => format!("{} devices as {mesh}, each {hardware}", mesh.ranks()),
-        }
+        describe_devices(self.model.mesh, self.hardware)
     }
 
     /// The run's record for the report. The samples and times from before a resume come from `earlier`.
@@ -101,17 +99,19 @@ impl Overview<'_> {
         let dtype = model.precision.compute;
         let eval = data.eval.iter().map(|eval| ("held-out", eval));
         let splits = [("training", &data.train)].into_iter().chain(eval);
+        let chip = (self.accelerator.as_ref()).and_then(|device| Chip::named_in(&device.name));
         let peak_flops = match settings.backend {
             Backend::Reference => None,
             // The peak is that of 16-bit or 32-bit matmuls, which 8-bit ones exceed.
             _ if model.precision.eight_bit.is_some() => None,
+            _ if chip.is_some() => chip.map(|chip| chip.peak(dtype)),
             // A TPU admits only one client, so a second backend cannot be opened.
             _ if settings.device().uses_pjrt() => None,
             // The peak is measured on a second backend, so that the run's backend keeps none of its memory.
-            _ => Some(
-                measure_peak(&mut *settings.open_backend(&mut World::alone())?, dtype)?
-                    * model.mesh.ranks() as f64,
-            ),
+            _ => Some(measure_peak(
+                &mut *settings.open_backend(&mut World::alone())?,
+                dtype,
+            )?),
         };
         Ok(RunRecord {
             model: settings.model_name_or_path.clone(),
@@ -124,7 +124,8 @@ impl Overview<'_> {
             data: splits
                 .map(|(name, split)| SplitCounts::new(name, split.counts()))
                 .collect(),
-            peak_flops,
+            peak_flops: peak_flops.map(|peak| peak * model.mesh.ranks() as f64),
+            is_peak_nominal: chip.is_some(),
             ..earlier
         })
     }

@@ -9,13 +9,16 @@ use std::{
 use anyhow::Result;
 use indicatif::HumanBytes;
 
-use super::{overview::Overview, rows::MetricsRow};
+use super::{
+    overview::Overview,
+    rows::{MetricsRow, StepCost},
+};
 use crate::{
     config::Settings,
     engine::{Engine, Flops, Profile},
     report::{
-        EvalRow, History, Metrics, MetricsLine, PAGE, ProgressDisplay, ReportedRun, RunPhase,
-        RunRecord, Sample, StopShare, TensorBoard, TrainRow, write_page,
+        CollectiveWait, EvalRow, History, Metrics, MetricsLine, PAGE, ProgressDisplay, ReportedRun,
+        RunPhase, RunRecord, Sample, SlowLinkCheck, StopShare, TensorBoard, TrainRow, write_page,
     },
 };
 
@@ -33,6 +36,8 @@ pub struct Reporter {
     /// The number of steps taken, including those before a resume.
     steps_done: usize,
     flops_per_token: f64,
+    /// CPU ranks have no such check, since their collectives are slow by design.
+    slow_links: Option<SlowLinkCheck>,
     /// The TensorBoard file. The first event creates it, so a run that fails earlier leaves none.
     board: Option<TensorBoard>,
     /// Until `board` is created, the step from which its events replace those of earlier processes.
@@ -50,7 +55,7 @@ impl Reporter {
     /// metrics must be restored from the checkpoint, or removed if the run starts from step 0.
     pub const LOGS: &[&str] = &[RunRecord::FILE];
 
-    pub fn start(run: &Overview) -> Result<Self> {
+    pub fn start(run: &Overview, devices_per_node: usize) -> Result<Self> {
         let (mut history, resumed) = (
             History::default(),
             (run.steps_done > 0).then_some(run.steps_done),
@@ -58,6 +63,7 @@ impl Reporter {
         let metrics = Metrics::resume(run.folder, resumed, |row| history.add(row))?;
         // A damaged record is no reason not to train.
         let earlier = resumed.and_then(|_| RunRecord::read(run.folder).inspect_err(warn).ok()?);
+        let nodes = run.model.mesh.ranks().div_ceil(devices_per_node);
         let record = run.record(earlier.unwrap_or_default())?;
         Ok(Self {
             folder: run.folder.into(),
@@ -67,6 +73,8 @@ impl Reporter {
             record,
             steps_done: run.steps_done,
             flops_per_token: Flops::of(run.model)?.per_token_of(&run.data.train),
+            slow_links: (run.accelerator.as_ref())
+                .map(|_| SlowLinkCheck::new(devices_per_node, nodes)),
             board: None,
             board_from: (run.settings.wants_tensorboard())
                 .then(|| resumed.map_or(0, |step| step + 1)),
@@ -92,14 +100,13 @@ impl Reporter {
         }
     }
 
-    /// Records a step's loss, its input tokens, and its wall time including data loading.
-    pub fn on_step_end(
-        &mut self,
-        engine: &mut Engine,
-        loss: f64,
-        tokens: u64,
-        seconds: f64,
-    ) -> Result<()> {
+    pub fn record(&self) -> &RunRecord {
+        &self.record
+    }
+
+    /// Records a step's loss, and what the step took.
+    pub fn on_step_end(&mut self, engine: &mut Engine, loss: f64, cost: StepCost) -> Result<()> {
+        let (tokens, seconds) = (cost.tokens, cost.seconds);
         self.steps_done += 1;
         if let Some(profile) = &mut engine.profile {
             profile.step(
@@ -110,6 +117,19 @@ impl Reporter {
         }
         self.progress.step(loss, tokens as f64 / seconds);
         self.record.flops += self.flops_per_token * tokens as f64;
+        if let Some(waited) = cost.collective_wait {
+            let wait = CollectiveWait {
+                seconds: waited,
+                of_seconds: seconds,
+            };
+            self.record
+                .collective_wait
+                .get_or_insert_default()
+                .add(wait);
+            if let Some(warning) = self.slow_links.as_mut().and_then(|check| check.step(wait)) {
+                log::warn!("{warning}");
+            }
+        }
         self.mark_stale();
         Ok(())
     }
@@ -119,8 +139,10 @@ impl Reporter {
         self.progress.break_silence();
     }
 
-    pub fn on_log(&mut self, line: &MetricsRow<TrainRow>) -> Result<()> {
-        let row = &line.fields;
+    pub fn on_log(&mut self, mut line: MetricsRow<TrainRow>) -> Result<()> {
+        let useful = self.flops_per_token * line.fields.tokens_per_second;
+        line.fields.mfu = self.record.peak_flops.map(|peak| useful / peak);
+        let (line, row) = (&line, &line.fields);
         self.progress.train(row);
         self.metrics.add(line)?;
         self.history.add(MetricsLine::Train(row.clone()));
@@ -179,6 +201,9 @@ impl Reporter {
         log::info!("Time: {}", self.record.times);
         if let Some(used) = self.record.utilisation() {
             log::info!("Steps ran at {used}");
+        }
+        if let Some(wait) = self.record.collective_wait {
+            log::info!("Steps waited for collectives for {wait}");
         }
         if let Some(row) = &self.history.train {
             log::info!("Peak memory: {}", HumanBytes(row.peak_memory));

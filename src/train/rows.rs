@@ -21,16 +21,30 @@ pub struct MetricsRow<R> {
     named: BTreeMap<String, f64>,
 }
 
-/// Adds a step that read `tokens` input tokens in `seconds` to the sums for the next training row.
-pub fn add_step(window: &mut LogWindow, step: &StepResult, tokens: u64, seconds: f64) {
+/// What a step took, over all ranks.
+#[derive(Clone, Copy)]
+pub struct StepCost {
+    /// Input tokens.
+    pub tokens: u64,
+    /// Wall time, data loading included.
+    pub seconds: f64,
+    /// The mean seconds that a rank waited for collectives, if that is measured.
+    pub collective_wait: Option<f64>,
+}
+
+/// Adds a step to the sums for the next training row.
+pub fn add_step(window: &mut LogWindow, step: &StepResult, cost: StepCost) {
     window.steps += 1;
     window.losses += step.sums.mean_loss();
     for (name, sum) in &step.sums.metrics {
         *window.metric_sum(name) += sum;
     }
     window.normalizer += step.sums.normalizer;
-    window.tokens += tokens;
-    window.seconds += seconds;
+    window.tokens += cost.tokens;
+    window.seconds += cost.seconds;
+    if let Some(seconds) = cost.collective_wait {
+        *window.collective_wait.get_or_insert_default() += seconds;
+    }
     (window.grad_norm, window.learning_rate) = (step.grad_norm, step.learning_rate);
 }
 
@@ -57,6 +71,8 @@ pub fn take_train_row(
         step_time: window.seconds / steps,
         tokens_per_second: window.tokens as f64 / window.seconds,
         peak_memory,
+        mfu: None,
+        collective_wait: window.collective_wait.map(|seconds| seconds / steps),
     };
     MetricsRow { fields, named }
 }

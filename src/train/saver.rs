@@ -135,7 +135,7 @@ impl Saver {
         self.wait()?;
         let in_background = self.can_copy && after == AfterSave::Continue;
         let with_optimizer = after == AfterSave::Exit || !self.saves_only_model;
-        let mut shards = SavedShards::new(&engine.world, engine.model.mesh);
+        let mut shards = SavedShards::new(&engine.world);
         let (mut parameters, mut slots) = (Vec::new(), Vec::new());
         for parameter in engine.model.saved() {
             let (name, sharding) = (&parameter.name, engine.model.sharding(parameter));
@@ -230,10 +230,7 @@ impl Saver {
     ) -> Result<Vec<(String, Tensor)>> {
         self.wait()?;
         self.copies.clear();
-        let (mut shards, mut names) = (
-            SavedShards::new(&engine.world, engine.model.mesh),
-            Vec::new(),
-        );
+        let (mut shards, mut names) = (SavedShards::new(&engine.world), Vec::new());
         for parameter in engine.model.saved() {
             let (name, sharding) = (&parameter.name, engine.model.sharding(parameter));
             shards.add(name, &sharding, || engine.backend.get(name))?;
@@ -246,7 +243,7 @@ impl Saver {
             None => shards.serve()?,
         }
         let whole = |name: String| shards.whole(&name).map(|tensor| (name, tensor));
-        Ok(names.into_iter().filter_map(whole).collect())
+        Ok((names.into_iter().map(whole).collect::<Option<_>>()).unwrap_or_default())
     }
 
     /// Loads the weights of the best checkpoint, which was saved after `step`. Every rank must call it.

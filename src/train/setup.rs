@@ -15,7 +15,7 @@ use crate::{
     config::{RunPosition, Settings, optimizer_step},
     engine::Engine,
     load::{
-        Loader, MemoryBudget, Model, Purpose, classify_error, model_limits, open_model, scratch,
+        Loader, MemoryBudget, Model, Purpose, classify_error, model_limits, open_model_on, scratch,
     },
     objectives,
 };
@@ -60,11 +60,7 @@ fn load(
         Some(temporary) => temporary.path(),
         None => own_folder()?.path(),
     };
-    let files = match settings.scratch_shape() {
-        Some(shape) => scratch::open(&settings, shape, world),
-        None => world.local_main_process_first(|| open_model(&settings, home)),
-    };
-    let files = files.map_err(classify_error)?;
+    let files = open_model_on(&settings, home, world).map_err(classify_error)?;
     settings.data.template_date = Some(date::agree(&settings, &files, folder.as_ref(), world)?);
     let loader = Loader::on(mesh, &settings, &files, Purpose::Training, &*backend)
         .map_err(BadConfig::mark)?;
@@ -168,6 +164,7 @@ fn load(
         data: &data,
         plan: &plan,
         hardware: &backend.describe(),
+        accelerator: backend.accelerator(),
         folder: home,
         total_steps: start.total_steps,
         steps_done: state.progress.step,
@@ -199,7 +196,7 @@ fn load(
         (folder.begin(&state.run, checkpoint.as_ref(), Reporter::LOGS))
             .with_context(|| format!("cannot begin the run in {}", folder.address().display()))?;
         scratch::keep_tokenizer(&files, folder)?;
-        Reporter::start(&overview)
+        Reporter::start(&overview, world.local_size())
     };
     // Rank 0 measures the peak FLOP/s between these barriers, while the other ranks are idle.
     world.barrier()?;

@@ -12,7 +12,7 @@ use super::{
     outcome::{Outcome, halt_error},
     push,
     reporter::Reporter,
-    rows,
+    rows::{self, StepCost},
     saver::{AfterSave, Saver},
     validator::{RunInputs, Validator},
 };
@@ -142,21 +142,33 @@ impl TrainLoop {
         let waited = began.elapsed();
         self.add_time(RunPhase::Data, waited);
         let (done, examples) = (self.step(), &batch.examples);
+        let stalled_before = self.learner.engine.backend.collective_wait();
         let result = (self.learner).step(done + 1, examples, self.schedule.rate(done))?;
         let elapsed = began.elapsed();
         self.add_time(RunPhase::Step, elapsed - waited);
 
         let engine = &mut self.learner.engine;
         let own: usize = examples.iter().map(|it| it.input_ids.len()).sum();
-        let tokens = all_reduce_over_batch(&engine.world, engine.model.mesh, &[own as f64])?[0];
-        let (tokens, seconds) = (tokens as u64, elapsed.as_secs_f64());
+        let stalled = (engine.backend.collective_wait())
+            .filter(|_| engine.world.size() > 1)
+            .map(|now| {
+                now.saturating_sub(stalled_before.unwrap_or_default())
+                    .as_secs_f64()
+            });
+        let (mesh, own) = (engine.model.mesh, [own as f64, stalled.unwrap_or(0.0)]);
+        let sums = all_reduce_over_batch(&engine.world, mesh, &own)?;
+        let cost = StepCost {
+            tokens: sums[0] as u64,
+            seconds: elapsed.as_secs_f64(),
+            collective_wait: stalled.map(|_| sums[1] / mesh.batch_group().size as f64),
+        };
         let progress = &mut self.state.progress;
         progress.step += 1;
         progress.position = batch.next;
-        progress.num_tokens += tokens;
-        rows::add_step(&mut progress.window, &result, tokens, seconds);
+        progress.num_tokens += cost.tokens;
+        rows::add_step(&mut progress.window, &result, cost);
         if let Some(reporter) = &mut self.reporter {
-            reporter.on_step_end(engine, result.sums.mean_loss(), tokens, seconds)?;
+            reporter.on_step_end(engine, result.sums.mean_loss(), cost)?;
         }
         Ok(())
     }
@@ -169,7 +181,7 @@ impl TrainLoop {
         let peak = engine.world.all_reduce_object(own, most)?;
         let metrics = self.learner.objective.metrics();
         let row = rows::take_train_row(&mut self.state.progress, metrics, epoch, peak);
-        (self.reporter.iter_mut()).try_for_each(|reporter| reporter.on_log(&row))
+        (self.reporter.as_mut()).map_or(Ok(()), |reporter| reporter.on_log(row))
     }
 
     /// Runs the evaluation that is due at this step, which a resumed run may have left unfinished.
@@ -266,7 +278,12 @@ impl TrainLoop {
             samples,
             ..Outcome::default()
         };
-        (self.reporter.iter_mut()).for_each(|reporter| reporter.on_run_end(true));
+        if let Some(reporter) = &mut self.reporter {
+            reporter.on_run_end(true);
+            let record = reporter.record();
+            (outcome.utilisation, outcome.collective_wait) =
+                (record.utilisation(), record.collective_wait);
+        }
         let Some(folder) = self.saver.folder() else {
             return Ok(outcome);
         };

@@ -18,6 +18,7 @@ pub struct RunSummary<'a> {
     /// Each phase's name, seconds and percentage.
     phases: Vec<(&'static str, f64, f64)>,
     utilisation: Option<String>,
+    collective_wait: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -99,6 +100,7 @@ impl<'a> RunSummary<'a> {
                 .into(),
             phases: phases.into_iter().filter(|_| times.total() > 0.0).collect(),
             utilisation: record.utilisation().map(|used| used.to_string()),
+            collective_wait: record.collective_wait.map(|wait| wait.to_string()),
         }
     }
 }

@@ -39,7 +39,7 @@ fn tokens(seed: u32, length: u32) -> Vec<u32> {
 fn uncached_logits(engine: &mut Engine, ids: &[u32]) -> Tensor {
     let (decoder, mut packed) = (&engine.model.decoder, PackedTokens::default());
     packed.push(&decoder.config, &ids.to_vec().into(), 0..ids.len(), 0);
-    let shape = packed.size().bucket(&engine.model);
+    let shape = packed.size().bucket_without_targets(&engine.model);
     let mut feeds = packed.finish(decoder, shape, ids.len()).unwrap();
     let rows = shape.tokens;
     feeds.insert(
@@ -74,8 +74,7 @@ fn continued(
         engine,
         &Tokenizer::byte_level(),
         slots,
-        &prompts,
-        &decoding,
+        &generate::Request::all(&prompts, &decoding),
         keep,
     )
     .unwrap();

@@ -16,11 +16,12 @@ use crate::{
     engine::{
         micro_batch::BatchShape,
         programs::{Task, graph},
+        sharded_state::FsdpWeights,
     },
     objectives::{ForwardPass, Objective, Sft, TargetToken},
     train::rows,
 };
-use ft_graph::{Builder, Feeds, Mesh, Reduce, Shape, Unary, Value};
+use ft_graph::{Builder, Feeds, Mesh, Reduce, Shape, Unary, Value, passes::StepPosition};
 
 const BETA: f64 = 0.1;
 
@@ -198,10 +199,12 @@ fn only_a_summed_log_likelihood_is_fused_into_cross_entropy() {
         let task = Task::Train {
             objective,
             remat: RematPolicy::None,
-            sync_gradients: false,
+            position: StepPosition::ONLY,
         };
         let pass = task.pass(&model, BatchShape::new(16, 0), 16, None);
-        let nodes = graph(&model, &task, &pass).unwrap().nodes;
+        let nodes = graph(&model, &task, &pass, FsdpWeights::Resharded)
+            .unwrap()
+            .nodes;
         let names = nodes.iter().map(|node| node.op.name());
         Vec::from_iter(names.filter(|it| it.contains("CrossEntropy") || it.contains("LogProbs")))
     };
@@ -221,10 +224,15 @@ fn named_metrics_survive_a_checkpoint_and_reach_the_rows() {
     let mut learner = learner(adapter("llama_lora", 0.0), &[]);
     learner.objective = Arc::new(Pairwise);
     let mut progress = Progress::default();
+    let cost = rows::StepCost {
+        tokens: 1,
+        seconds: 1.0,
+        collective_wait: None,
+    };
     let step = learner.step(1, &pairs(), 0.0).unwrap();
-    rows::add_step(&mut progress.window, &step, 1, 1.0);
+    rows::add_step(&mut progress.window, &step, cost);
     let mut progress: Progress = serde_json::from_value(json!(progress)).unwrap();
-    rows::add_step(&mut progress.window, &step, 1, 1.0);
+    rows::add_step(&mut progress.window, &step, cost);
 
     let margin = step.sums.means()["margin"];
     let train = json!(rows::take_train_row(

@@ -16,13 +16,14 @@ use crate::{
         local_batch::split,
         micro_batch::BatchShape,
         programs::{Task, graph},
+        sharded_state::FsdpWeights,
     },
     generate::{Decoding, Generator},
     load::{Model, Precision},
     objectives::{Objective, Sft},
 };
 use ft_data::Tokenizer;
-use ft_graph::{Graph, Phase};
+use ft_graph::{Graph, Phase, passes::StepPosition};
 use ft_models::{
     Decoder, DecoderConfig,
     nn::{LoraConfig, Method, ModelPart, lora_config::Modules},
@@ -60,10 +61,16 @@ fn training_graph_of(model: &Model, remat: RematPolicy) -> Graph {
     let task = Task::Train {
         objective: Arc::new(Sft::default()),
         remat,
-        sync_gradients: true,
+        position: StepPosition::ONLY,
     };
     let size = BatchShape::new(512, model.most_image_tokens);
-    graph(model, &task, &task.pass(model, size, 512, None)).unwrap()
+    graph(
+        model,
+        &task,
+        &task.pass(model, size, 512, None),
+        FsdpWeights::Resharded,
+    )
+    .unwrap()
 }
 
 /// The config of PaliGemma 2 3B at 224 pixels, or of Gemma 3's tower on its default decoder.
@@ -318,8 +325,7 @@ fn an_answer_goes_on_unchanged_when_it_outgrows_the_cache() {
         &mut engine,
         &tokenizer,
         &mut Default::default(),
-        &[prompt.into()],
-        &decoding,
+        &crate::generate::Request::all(&[prompt], &decoding),
         keep,
     )
     .unwrap();

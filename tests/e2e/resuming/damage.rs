@@ -91,11 +91,11 @@ fn a_checkpoint_of_format_1_resumes_and_a_newer_one_is_refused() {
         "run/checkpoint-6/checkpoint.json",
     ] {
         let mut manifest = read_json(sandbox.path(file));
-        (manifest["format"], manifest["files"]) = (2.into(), "in another form".into());
+        (manifest["format"], manifest["files"]) = (3.into(), "in another form".into());
         sandbox.write(file, manifest.to_string());
     }
     rewind(&sandbox, "run", "later", 6);
     for (output, settings) in [("new", from), ("later", "")] {
-        train(&sandbox, output, settings).fails_with(&["format 2", "upgrade"]);
+        train(&sandbox, output, settings).fails_with(&["format 3", "upgrade"]);
     }
 }

@@ -149,7 +149,13 @@ pub fn rewind(sandbox: &Sandbox, from: &str, to: &str, step: usize) {
 fn result(run: &Path) -> (Vec<u8>, Vec<Value>) {
     let mut rows = json_lines(&read_text(run.join("metrics.jsonl")));
     for row in &mut rows {
-        let timed = ["step_time", "tokens_per_second", "peak_memory"];
+        let timed = [
+            "step_time",
+            "tokens_per_second",
+            "peak_memory",
+            "mfu",
+            "collective_wait",
+        ];
         row.as_object_mut()
             .unwrap()
             .retain(|key, _| !timed.contains(&key.as_str()));

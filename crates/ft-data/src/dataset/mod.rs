@@ -120,15 +120,24 @@ impl Dataset {
         }
     }
 
-    /// Every example in file order, as it is before any packing.
-    pub fn examples(&self) -> impl Iterator<Item = Result<Example>> {
-        let count = match &self.0.storage {
+    /// The number of examples, before any packing.
+    pub fn example_count(&self) -> u64 {
+        match &self.0.storage {
             RowStorage::Examples(stored) => stored.examples.len(),
             RowStorage::Windows(windows, _) => windows.rows(),
-        };
-        let starts = (0..count).step_by(READ_BATCH as usize);
-        starts.flat_map(move |start| {
-            let rows = start..count.min(start + READ_BATCH);
+        }
+    }
+
+    /// Every example in file order, as it is before any packing.
+    pub fn examples(&self) -> impl Iterator<Item = Result<Example>> {
+        self.examples_in(0..self.example_count())
+    }
+
+    /// Those of [`Self::examples`] whose indices are in `range`.
+    pub fn examples_in(&self, range: Range<u64>) -> impl Iterator<Item = Result<Example>> {
+        let end = range.end;
+        range.step_by(READ_BATCH as usize).flat_map(move |start| {
+            let rows = start..end.min(start + READ_BATCH);
             let read = match &self.0.storage {
                 RowStorage::Examples(StoredExamples {
                     examples, store, ..

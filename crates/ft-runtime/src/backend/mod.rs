@@ -117,6 +117,12 @@ pub trait Backend: Send {
         None
     }
 
+    /// The total time for which finished runs have waited for collectives, if the backend measures
+    /// it. A collective counts only while no computation overlaps it.
+    fn collective_wait(&self) -> Option<Duration> {
+        None
+    }
+
     /// Stores a state tensor under a name. Programs may write to the tensor in place.
     fn put(&mut self, name: &str, tensor: Tensor) -> Result<()>;
 

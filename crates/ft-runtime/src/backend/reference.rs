@@ -72,6 +72,10 @@ impl Reference {
 }
 
 impl Backend for Reference {
+    fn collective_wait(&self) -> Option<std::time::Duration> {
+        Some(self.world.collective_time())
+    }
+
     fn describe(&self) -> String {
         "plain Candle ops".into()
     }

@@ -156,6 +156,10 @@ impl Native {
 }
 
 impl Backend for Native {
+    fn collective_wait(&self) -> Option<std::time::Duration> {
+        Some(self.world.collective_time())
+    }
+
     fn describe(&self) -> String {
         let (threads, vectors) = (self.threads.current_num_threads(), instruction_set());
         let plural = if threads == 1 { "" } else { "s" };

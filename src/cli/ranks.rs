@@ -1,0 +1,38 @@
+//! The work that commands give to the ranks of a job.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::{evaluation::EvalOptions, outcome};
+use crate::{
+    Outcome, Settings,
+    launch::{self, StopSignal, Work},
+};
+use ft_runtime::comm::World;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum RankWork {
+    Train,
+    Eval(EvalOptions),
+}
+
+impl Work for RankWork {
+    /// A training run's outcome. Other work prints its results as it goes.
+    type Output = Option<Outcome>;
+
+    fn resumes(&self) -> bool {
+        matches!(self, Self::Train)
+    }
+
+    fn run(&self, settings: Settings, world: &World, stop: &StopSignal) -> Result<Self::Output> {
+        match self {
+            Self::Train => launch::train(settings, world, stop).map(Some),
+            Self::Eval(options) => options.run(settings, world).map(|()| None),
+        }
+    }
+}
+
+/// Prints a run's summary. Only rank 0 has an output, so the other ranks print nothing.
+pub(super) fn show(output: Option<Option<Outcome>>) -> Result<()> {
+    output.flatten().iter().try_for_each(outcome::show)
+}
