@@ -1,7 +1,7 @@
-//! Gathers the ranks' shards into the unsharded tensors that a checkpoint's files hold.
+//! Gathers the ranks' shards into the unsharded tensors that a model's files hold.
 //!
-//! The leader writes the files a few megabytes at a time, and requests each chunk from the ranks.
-//! So no rank ever holds all of a sharded tensor, and the nodes need not share a file system.
+//! A file is written a few megabytes at a time, and each chunk is requested from the ranks or read from
+//! their files. So no rank ever holds all of a sharded tensor.
 
 use std::{collections::HashMap, ops::Range};
 
@@ -9,112 +9,112 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use safetensors::View;
 
-use super::ChunkedTensor;
+use super::{ChunkedTensor, requests, tensor_files::TensorFiles};
 use ft_graph::{ShardSegment, Sharding};
 use ft_runtime::comm::{Channel, World};
 
 const ELEMENTS_AT_ONCE: usize = 1 << 22;
+/// A bucket serves many reads at once, so chunks that come from files are larger.
+const ELEMENTS_READ_AT_ONCE: usize = 1 << 24;
 
-/// The leader's request for a range of a named tensor's elements. `None` says that the save is
-/// over.
-type ChunkRequest = Option<(String, Range<usize>)>;
+/// The leader's request for a range of a named tensor's elements.
+pub(super) type ChunkRequest = (String, Range<usize>);
 
 /// The shards that one rank contributes to a checkpoint or a result.
 pub struct SavedShards {
     world: World,
-    held: HashMap<String, (Sharding, Tensor)>,
+    /// Every tensor, with this rank's shard if no lower rank holds a replica of it.
+    tensors: HashMap<String, (Sharding, Option<Tensor>)>,
 }
 
-/// A tensor that the leader gathers as it writes it.
+/// A tensor that is gathered as it is written.
 #[derive(Clone)]
 pub struct GatheredTensor<'a> {
     shards: &'a SavedShards,
     name: &'a str,
     sharding: &'a Sharding,
     must_be_finite: bool,
+    /// The files that hold the shards. Without them, the leader asks the ranks.
+    files: Option<&'a TensorFiles>,
 }
 
 impl SavedShards {
     pub fn new(world: &World) -> Self {
         Self {
             world: world.on_channel(Channel::Checkpoint),
-            held: HashMap::new(),
+            tensors: HashMap::new(),
         }
     }
 
-    /// Adds the shard that `take` returns, unless a lower rank holds a replica of it. The leader
-    /// always adds its own, since that may be the whole tensor.
+    pub(super) fn world(&self) -> &World {
+        &self.world
+    }
+
+    /// Adds a tensor, with the shard that `take` returns unless a lower rank holds a replica of it.
     pub fn add(
         &mut self,
         name: &str,
         sharding: &Sharding,
         take: impl FnOnce() -> Result<Tensor>,
     ) -> Result<()> {
-        if self.world.is_leader() || sharding.is_first_holder(self.world.rank()) {
-            self.held.insert(name.into(), (sharding.clone(), take()?));
-        }
+        let shard = sharding.is_first_holder(self.world.rank()).then(take);
+        self.tensors
+            .insert(name.into(), (sharding.clone(), shard.transpose()?));
         Ok(())
     }
 
-    /// On the leader, handles that gather these added tensors as they are written. With
-    /// `must_be_finite`, writing fails on an infinity or a NaN.
+    /// Handles that gather these added tensors as they are written. With `must_be_finite`, writing
+    /// fails on an infinity or a NaN.
     pub fn gathered(
         &self,
         names: &[String],
         must_be_finite: bool,
     ) -> Result<Vec<(String, GatheredTensor<'_>)>> {
         let handle = |name: &String| {
-            let (name, (sharding, _)) = self.entry(name)?;
-            Ok((
-                name.clone(),
-                GatheredTensor {
-                    shards: self,
-                    name,
-                    sharding,
-                    must_be_finite,
-                },
-            ))
+            let (name, (sharding, _)) = (self.tensors.get_key_value(name))
+                .with_context(|| format!("{name} is not being saved"))?;
+            let tensor = GatheredTensor {
+                shards: self,
+                name,
+                sharding,
+                must_be_finite,
+                files: None,
+            };
+            Ok((name.clone(), tensor))
         };
         names.iter().map(handle).collect()
     }
 
-    /// On the leader, an added tensor itself, if it is not sharded.
+    /// An added tensor itself, if this rank holds all of it.
     pub fn whole(&self, name: &str) -> Option<Tensor> {
-        let (sharding, tensor) = self.held.get(name)?;
-        (sharding.local() == sharding.whole && sharding.is_first_holder(self.world.rank()))
-            .then(|| tensor.clone())
+        let (_, sharding, shard) = self.held(name)?;
+        (sharding.local() == sharding.whole).then(|| shard.clone())
     }
 
-    fn entry(&self, name: &str) -> Result<(&String, &(Sharding, Tensor))> {
-        (self.held.get_key_value(name)).with_context(|| format!("{name} is not being saved"))
+    /// This rank's shard of a tensor, if it has added one.
+    pub(super) fn held(&self, name: &str) -> Option<(&String, &Sharding, &Tensor)> {
+        let (name, (sharding, shard)) = self.tensors.get_key_value(name)?;
+        Some((name, sharding, shard.as_ref()?))
     }
 
     /// On the leader, runs `write` while the other ranks [serve](Self::serve), and then releases
     /// them.
     pub fn lead<T>(&self, write: impl FnOnce() -> Result<T>) -> Result<T> {
-        let written = self.world.without_timeout(write);
-        let end = serde_json::to_vec(&ChunkRequest::None)?;
-        let servers = (0..self.world.size()).filter(|&rank| rank != self.world.rank());
-        servers.for_each(|rank| self.world.send(rank, &end));
-        written
+        requests::lead(&self.world, write)
     }
 
     /// On every rank but the leader, answers the leader's requests until the save is over.
     pub fn serve(&self) -> Result<()> {
-        let leader = self.world.leader();
-        while let Some((name, range)) =
-            serde_json::from_slice::<ChunkRequest>(&self.world.receive(leader)?)?
-        {
-            self.world.send(leader, &self.bytes(&name, &range)?);
-        }
-        Ok(())
+        requests::serve(&self.world, |request| self.answer(request))
     }
 
     /// The bytes that this rank holds of a range of a tensor's elements.
-    fn bytes(&self, name: &str, range: &Range<usize>) -> Result<Vec<u8>> {
-        let (_, (sharding, shard)) = self.entry(name)?;
+    pub(super) fn answer(&self, (name, range): ChunkRequest) -> Result<Vec<u8>> {
+        let (_, sharding, shard) = self
+            .held(&name)
+            .with_context(|| format!("{name} is not held"))?;
         let (shard, mut bytes) = (shard.flatten_all()?, Vec::new());
-        for segment in within(&sharding.segments(self.world.rank()), range) {
+        for segment in within(&sharding.segments(self.world.rank()), &range) {
             bytes.extend_from_slice(&shard.narrow(0, segment.at, segment.whole.len())?.data());
         }
         Ok(bytes)
@@ -130,22 +130,29 @@ fn within(segments: &[ShardSegment], range: &Range<usize>) -> impl Iterator<Item
     })
 }
 
-impl GatheredTensor<'_> {
+impl<'a> GatheredTensor<'a> {
+    /// Reads the tensor from the ranks' files, which any rank can do.
+    pub(super) fn read_from(self, files: &'a TensorFiles) -> Self {
+        Self {
+            files: Some(files),
+            ..self
+        }
+    }
+
     fn chunk(&self, holders: &[(usize, Vec<ShardSegment>)], range: Range<usize>) -> Result<Tensor> {
         let (world, dtype) = (&self.shards.world, self.dtype());
         let width = dtype.size_in_bytes();
         let holders =
             (holders.iter()).filter(|(_, segments)| within(segments, &range).next().is_some());
-        let request = serde_json::to_vec(&ChunkRequest::Some((self.name.into(), range.clone())))?;
-        for &(rank, _) in holders.clone().filter(|(rank, _)| *rank != world.rank()) {
-            world.send(rank, &request);
-        }
+        let asked = holders
+            .clone()
+            .map(|(rank, _)| (*rank, (self.name.into(), range.clone())));
+        let replies = requests::ask(world, asked.collect(), |request| {
+            self.shards.answer(request)
+        })?;
         let mut chunk = vec![0; range.len() * width];
-        for (rank, segments) in holders {
-            let bytes = match *rank == world.rank() {
-                true => self.shards.bytes(self.name, &range)?,
-                false => world.receive(*rank)?,
-            };
+        for ((rank, segments), bytes) in holders.zip(replies) {
+            let bytes = bytes?;
             let mut rest = &bytes[..];
             for ShardSegment { whole, .. } in within(segments, &range) {
                 let own = (rest.split_off(..whole.len() * width))
@@ -186,17 +193,23 @@ impl ChunkedTensor for GatheredTensor<'_> {
         if let Some(whole) = self.shards.whole(self.name) {
             return take(&whole);
         }
-        let sharding = self.sharding;
+        let (sharding, elements) = (self.sharding, self.sharding.whole.elements());
+        let chunks = |size| {
+            (0..elements)
+                .step_by(size)
+                .map(move |start| start..elements.min(start + size))
+        };
+        if let Some(files) = self.files {
+            return chunks(ELEMENTS_READ_AT_ONCE).try_for_each(|whole| {
+                let (length, wanted) = (whole.len(), vec![ShardSegment { whole, at: 0 }]);
+                let chunk = files.read(self.name, wanted, length, self.dtype());
+                take(&chunk.with_context(|| format!("cannot join the shards of {}", self.name))?)
+            });
+        }
         let holders: Vec<_> = (0..self.shards.world.size())
             .filter(|&rank| sharding.is_first_holder(rank))
             .map(|rank| (rank, sharding.segments(rank)))
             .collect();
-        let elements = sharding.whole.elements();
-        (0..elements)
-            .step_by(ELEMENTS_AT_ONCE)
-            .try_for_each(|start| {
-                let range = start..elements.min(start + ELEMENTS_AT_ONCE);
-                take(&self.chunk(&holders, range)?)
-            })
+        chunks(ELEMENTS_AT_ONCE).try_for_each(|range| take(&self.chunk(&holders, range)?))
     }
 }

@@ -11,7 +11,10 @@ use serde_json::{Value, json};
 
 use super::files::{write_file, write_json};
 use super::model_tensor::ModelTensor;
-use super::{ChunkedTensor, ModelArtifact, ModelCard, PromptFormat, writer};
+use super::{
+    ChunkedTensor, ModelArtifact, ModelCard, PromptFormat,
+    writer::{self, FileShare},
+};
 use ft_data::TokenizerAdditions;
 use ft_hub::{Adapter, ModelFiles};
 use ft_models::{
@@ -23,8 +26,6 @@ use ft_models::{
         lora_config::{LoraConfig, adapter_key},
     },
 };
-
-const SHARD_BYTES: usize = 5_000_000_000;
 
 /// The inputs of the files saved beside the weights: tokenizer, generation config and model card.
 #[derive(Clone, Copy, Default)]
@@ -101,16 +102,46 @@ pub fn save_model<T: ChunkedTensor>(
     dtype: DType,
     sidecars: &Sidecars,
 ) -> Result<()> {
-    let config = pretrained_config(config, parameters, dtype)?;
-    let structure = DecoderConfig::from_json(&config)?;
-    let adapter = sidecars.base.and_then(ModelFiles::adapter);
+    save_model_weights(
+        folder,
+        config,
+        parameters,
+        dtype,
+        sidecars.base,
+        FileShare::ALL,
+    )?;
+    save_model_configs(folder, config, parameters, dtype, sidecars)
+}
+
+/// Writes one rank's share of a model's weights files, and returns their names.
+pub(super) fn save_model_weights<T: ChunkedTensor>(
+    folder: &Path,
+    config: &Value,
+    parameters: &[(String, T)],
+    dtype: DType,
+    base: Option<&ModelFiles>,
+    share: FileShare,
+) -> Result<Vec<String>> {
+    let structure = DecoderConfig::from_json(&pretrained_config(config, parameters, dtype)?)?;
+    let adapter = base.and_then(ModelFiles::adapter);
     adapter.map(Adapter::check_mergeable).transpose()?;
     let layout = structure.layout();
     let published = (parameters.iter()).map(|(name, tensor)| (layout.published(name), tensor));
-    let carried = sidecars.base.map(ModelFiles::carried).transpose()?;
+    let carried = base.map(ModelFiles::carried).transpose()?;
     let stored = ModelTensor::all(published, dtype, carried.unwrap_or_default());
     create_folder(folder)?;
-    writer::write_sharded(folder, &stored, SHARD_BYTES)?;
+    writer::write_sharded(folder, &stored, share.shard_bytes(&stored), share)
+}
+
+/// Writes all that [`save_model`] does but the weights. Only the shapes of `parameters` are read.
+pub fn save_model_configs<T: ChunkedTensor>(
+    folder: &Path,
+    config: &Value,
+    parameters: &[(String, T)],
+    dtype: DType,
+    sidecars: &Sidecars,
+) -> Result<()> {
+    let config = pretrained_config(config, parameters, dtype)?;
     sidecars.write(folder, &config, None)?;
     write_json(&folder.join("config.json"), &config)
 }

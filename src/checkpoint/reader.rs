@@ -1,91 +1,107 @@
 //! Reading a checkpoint's tensors, a rank's shard at a time.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::{files::OPTIMIZER, manifest};
+use super::{files::OPTIMIZER, manifest, storage::RunStorage, tensor_files::TensorFiles};
 use ft_graph::Sharding;
-use ft_hub::{Adapter, Weights, read_json};
+use ft_hub::{Adapter, read_json};
 use ft_models::{
-    nn::lora_config::{LoraConfig, TokenIndices, adapter_key},
+    nn::{
+        ModuleLayout,
+        lora_config::{LoraConfig, TokenIndices, adapter_key},
+    },
     optim::SavedState,
 };
 
 /// The weights and the optimiser state in a checkpoint's files.
 pub struct CheckpointTensors {
-    folder: PathBuf,
-    weights: Weights,
-    is_adapter: bool,
-    pub(super) optimizer: Option<Weights>,
+    address: PathBuf,
+    weights: TensorFiles,
+    layout: ModuleLayout,
+    /// The local path of the adapter's config, if the checkpoint is an adapter.
+    adapter_config: Option<PathBuf>,
+    pub(super) optimizer: Option<TensorFiles>,
 }
 
 /// Where a verified checkpoint lies. Rank 0 sends this to the other ranks, so that those which
-/// share its file system can read their own shards.
+/// share its file system or its bucket can read their own shards.
 #[derive(Serialize, Deserialize)]
 pub struct CheckpointLocation {
-    folder: String,
-    manifest: String,
+    parent: String,
+    name: String,
+    manifest_hash: String,
     files: Vec<String>,
 }
 
+fn manifest_hash(storage: &RunStorage, name: &str) -> Result<String> {
+    let text = storage.read(&format!("{name}/{}", manifest::FILE))?;
+    Ok(blake3::hash(&text.context("the checkpoint is gone")?).to_string())
+}
+
 impl CheckpointLocation {
-    pub(super) fn new(folder: &Path, files: &[String]) -> Self {
-        Self {
-            folder: folder.to_string_lossy().into(),
-            manifest: fs::read_to_string(folder.join(manifest::FILE)).unwrap_or_default(),
+    pub(super) fn new(storage: &RunStorage, name: &str, files: &[String]) -> Result<Self> {
+        Ok(Self {
+            parent: storage.address().to_string_lossy().into(),
+            name: name.into(),
+            manifest_hash: manifest_hash(storage, name)?,
             files: files.into(),
-        }
+        })
     }
 
-    /// Opens the tensors, if this machine has the same checkpoint at the same path.
-    pub fn open(&self) -> Option<CheckpointTensors> {
-        let folder = Path::new(&self.folder);
-        let is_same = fs::read_to_string(folder.join(manifest::FILE)).ok()? == self.manifest;
-        CheckpointTensors::open(folder, &self.files)
-            .ok()
-            .filter(|_| is_same)
+    /// Opens the tensors for `rank`, if this machine finds the same checkpoint at the same address.
+    pub fn open(&self, rank: usize) -> Option<CheckpointTensors> {
+        let storage = Arc::new(RunStorage::at(Path::new(&self.parent)).ok()?);
+        (manifest_hash(&storage, &self.name).ok()? == self.manifest_hash).then_some(())?;
+        CheckpointTensors::open(&storage, &self.name, &self.files, rank).ok()
     }
 }
 
 impl CheckpointTensors {
-    pub(super) fn open(folder: &Path, files: &[String]) -> Result<Self> {
-        let (optimizer, weights): (Vec<_>, Vec<_>) = (files.iter())
-            .filter(|file| file.ends_with(".safetensors"))
-            .partition(|file| file.starts_with(OPTIMIZER));
-        let open = |files: &[&String]| {
-            Weights::open(&Vec::from_iter(files.iter().map(|file| folder.join(file))))
-        };
+    pub(super) fn open(
+        storage: &Arc<RunStorage>,
+        name: &str,
+        files: &[String],
+        rank: usize,
+    ) -> Result<Self> {
+        let [weights, optimizer] = [false, true].map(|is_optimizer| {
+            let files = (files.iter()).filter(|file| {
+                file.ends_with(".safetensors") && file.starts_with(OPTIMIZER) == is_optimizer
+            });
+            TensorFiles::new(storage, files.map(|file| format!("{name}/{file}")), rank)
+        });
+        let is_adapter = files.iter().any(|file| file == Adapter::WEIGHTS);
+        let layout = ModuleLayout::of(weights.names()?);
         Ok(Self {
-            folder: folder.into(),
-            weights: open(&weights)?,
-            is_adapter: weights.iter().any(|file| *file == Adapter::WEIGHTS),
-            optimizer: (!optimizer.is_empty())
-                .then(|| open(&optimizer))
-                .transpose()?,
+            address: storage.address().join(name),
+            weights,
+            layout,
+            adapter_config: is_adapter.then(|| storage.local().join(name).join(Adapter::CONFIG)),
+            optimizer: Some(optimizer).filter(|files| !files.is_empty()),
         })
     }
 
     /// The tokens whose embedding rows are trained beside LoRA, if the checkpoint is an adapter.
     pub fn token_indices(&self) -> Result<Option<TokenIndices>> {
-        let read = || LoraConfig::from_json(&read_json(&self.folder.join(Adapter::CONFIG))?);
-        let lora = self.is_adapter.then(read).transpose()?;
+        let read = |path| LoraConfig::from_json(&read_json(path)?);
+        let lora = self.adapter_config.as_deref().map(read).transpose()?;
         Ok(lora.map(|lora| lora.trainable_tokens))
     }
 
     /// The shape of a parameter, by the model's name for it.
-    pub fn shape(&self, parameter: &str) -> Option<&[usize]> {
+    pub fn shape(&self, parameter: &str) -> Result<Option<&[usize]>> {
         self.weights.shape(&self.key(parameter))
     }
 
     /// The name under which a parameter is stored.
     fn key(&self, parameter: &str) -> String {
-        match self.is_adapter {
+        match self.adapter_config.is_some() {
             true => adapter_key(parameter),
-            false => self.weights.layout().published(parameter),
+            false => self.layout.published(parameter),
         }
     }
 
@@ -99,7 +115,7 @@ impl CheckpointTensors {
         self.read_shard(&self.weights, &self.key(parameter), sharding, rank)
     }
 
-    fn optimizer_files(&self) -> Result<&Weights> {
+    fn optimizer_files(&self) -> Result<&TensorFiles> {
         self.optimizer
             .as_ref()
             .context("the checkpoint has no optimiser")
@@ -107,28 +123,27 @@ impl CheckpointTensors {
 
     fn read_shard(
         &self,
-        files: &Weights,
+        files: &TensorFiles,
         name: &str,
         sharding: &Sharding,
         rank: usize,
     ) -> Result<Tensor> {
         let read = || {
-            let found = files.shape(name).context("it is not there")?;
+            let found = files.shape(name)?.context("it is not there")?;
             let dims = &sharding.whole.dims;
             ensure!(found == dims, "its shape is {found:?}, and not {dims:?}");
-            let vb = files.var_builder(sharding.whole.dtype, &Device::Cpu);
-            sharding.read(rank, |range| {
-                Ok(vb.get_with_hints(found, name, Some(range))?)
-            })
+            let local = sharding.local();
+            let shard = files.read(name, sharding.segments(rank), local.elements(), local.dtype)?;
+            Ok(shard.reshape(local.dims)?)
         };
-        read().with_context(|| format!("cannot load {name} from {}", self.folder.display()))
+        read().with_context(|| format!("cannot load {name} from {}", self.address.display()))
     }
 }
 
 impl SavedState for CheckpointTensors {
     fn dims(&self, slot: &str) -> Result<&[usize]> {
-        (self.optimizer_files()?.shape(slot))
-            .with_context(|| format!("{} lacks {slot}", self.folder.display()))
+        (self.optimizer_files()?.shape(slot)?)
+            .with_context(|| format!("{} lacks {slot}", self.address.display()))
     }
 
     fn shard(&self, slot: &str, sharding: &Sharding, rank: usize) -> Result<Tensor> {

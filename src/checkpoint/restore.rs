@@ -21,9 +21,12 @@ pub fn restore<'a>(
     checkpoint: Option<&Checkpoint>,
     optimizer: Option<&dyn Optimizer>,
 ) -> Result<()> {
-    let location = world
-        .broadcast_object(|| Ok(checkpoint.context("rank 0 has no checkpoint")?.location()))?;
-    let shared = checkpoint.is_none().then(|| location.open()).flatten();
+    let location =
+        world.broadcast_object(|| checkpoint.context("rank 0 has no checkpoint")?.location())?;
+    let shared = checkpoint
+        .is_none()
+        .then(|| location.open(world.rank()))
+        .flatten();
     let files = checkpoint.map(Checkpoint::tensors).or(shared.as_ref());
     let has_files = world.all_gather_object(files.is_some())?;
     let receivers = Vec::from_iter((0..world.size()).filter(|&rank| !has_files[rank]));

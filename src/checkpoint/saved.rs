@@ -8,16 +8,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::files::{OPTIMIZER, STATE, write_file, write_json};
+use super::files::{STATE, write_file, write_json};
 use super::manifest::{Corruption, Manifest};
 use super::storage::RunStorage;
-use super::{
-    CheckpointLocation, CheckpointTensors, ChunkedTensor, RunIdentity, TrainerState, writer,
-};
+use super::{CheckpointLocation, CheckpointTensors, RunIdentity, TrainerState, verification};
 use ft_hub::{Adapter, read_json};
 use ft_models::formats::QuantizationConfig;
-
-const OPTIMIZER_SHARD_BYTES: usize = 2_000_000_000;
+use ft_runtime::comm::World;
 
 /// A checkpoint whose tensors and state have passed their checksums.
 pub struct Checkpoint {
@@ -32,30 +29,19 @@ pub struct Checkpoint {
     pub(super) flaw: Option<Corruption>,
 }
 
-/// What goes into a checkpoint. Nothing may change its tensors until it is saved.
-pub struct Snapshot<T> {
+/// What goes into a checkpoint beside its tensors.
+pub struct Snapshot {
     /// The trainer's state after the step.
     pub state: TrainerState,
-    /// The weights to save, under the model's names.
-    pub parameters: Vec<(String, T)>,
-    /// The optimiser's state, by slot name. If it is empty, the checkpoint cannot be resumed from.
-    pub optimizer_state: Vec<(String, T)>,
     /// The file name and content of each of the run's logs other than the metrics.
     pub logs: Vec<(&'static str, Vec<u8>)>,
     /// The byte range of the run's metrics file to copy into the checkpoint.
     pub metrics: Range<u64>,
 }
 
-impl<T: ChunkedTensor> Snapshot<T> {
-    /// Writes the optimiser state, the small logs and the trainer's state.
+impl Snapshot {
+    /// Writes the small logs and the trainer's state.
     pub(super) fn write(&self, folder: &Path) -> Result<()> {
-        for (number, shard) in
-            (1..).zip(writer::shards(&self.optimizer_state, OPTIMIZER_SHARD_BYTES))
-        {
-            let file = format!("{OPTIMIZER}moments-{number:05}.safetensors");
-            fs::create_dir_all(folder.join(OPTIMIZER))?;
-            writer::write(&folder.join(file), shard)?;
-        }
         for (name, text) in &self.logs {
             write_file(&folder.join(name), text)?;
         }
@@ -64,12 +50,17 @@ impl<T: ChunkedTensor> Snapshot<T> {
 }
 
 impl Checkpoint {
-    /// Opens a checkpoint's folder, or its `gs://` or `s3://` address.
-    pub fn open(address: &Path) -> Result<Self> {
+    /// Opens a checkpoint's folder, or its `gs://` or `s3://` address. In a job of several ranks, the
+    /// leader calls it within [`open_together`](super::open_together).
+    pub fn open(address: &Path, world: &World) -> Result<Self> {
         let open = || {
             let (parent, name) =
                 (address.parent().zip(address.file_name())).context("it names no folder")?;
-            Self::open_in(&Arc::new(RunStorage::at(parent)?), &name.to_string_lossy())
+            Self::open_in(
+                &Arc::new(RunStorage::at(parent)?),
+                &name.to_string_lossy(),
+                world,
+            )
         };
         open().with_context(|| format!("cannot use the checkpoint {}", address.display()))
     }
@@ -87,8 +78,9 @@ impl Checkpoint {
 
     /// Opens and verifies the checkpoint `name`. The error is a [`Corruption`] if its files are
     /// bad.
-    pub(super) fn open_in(storage: &Arc<RunStorage>, name: &str) -> Result<Self> {
-        let (files, flaw) = intact_files(storage, name).inspect_err(|_| storage.evict(name))?;
+    pub(super) fn open_in(storage: &Arc<RunStorage>, name: &str, world: &World) -> Result<Self> {
+        let (files, flaw) =
+            intact_files(storage, name, world).inspect_err(|_| storage.evict(name))?;
         let folder = storage.local().join(name);
         let state = serde_json::from_slice(&fs::read(folder.join(STATE))?)
             .map_err(|error| Corruption(format!("{STATE} is not valid: {error}")))?;
@@ -96,7 +88,7 @@ impl Checkpoint {
             state,
             storage: storage.clone(),
             name: name.into(),
-            tensors: CheckpointTensors::open(&folder, &files)?,
+            tensors: CheckpointTensors::open(storage, name, &files, world.rank())?,
             files,
             flaw,
         })
@@ -134,9 +126,9 @@ impl Checkpoint {
         &self.tensors
     }
 
-    /// Where other ranks may find the tensors. A bucket's local copy lasts until `self` is dropped.
-    pub fn location(&self) -> CheckpointLocation {
-        CheckpointLocation::new(&self.storage.local().join(&self.name), &self.files)
+    /// Where other ranks may find the tensors.
+    pub fn location(&self) -> Result<CheckpointLocation> {
+        CheckpointLocation::new(&self.storage, &self.name, &self.files)
     }
 
     /// The local path of one of the checkpoint's files, if that file passed its checksum.
@@ -153,16 +145,21 @@ impl Checkpoint {
 
 /// Verifies a checkpoint. Returns the files that pass, and the first corruption among the others.
 /// Corrupt tensors or a corrupt state are an error.
-fn intact_files(storage: &RunStorage, folder: &str) -> Result<(Vec<String>, Option<Corruption>)> {
+fn intact_files(
+    storage: &RunStorage,
+    folder: &str,
+    world: &World,
+) -> Result<(Vec<String>, Option<Corruption>)> {
     let manifest = Manifest::read(storage, folder)?;
     let (mut intact, mut flaw) = (Vec::new(), None);
     // Users are expected to edit the model card, and resuming does not read it.
     let names = manifest.files.keys().map(String::as_str);
     let names = Vec::from_iter(names.filter(|&name| name != "README.md"));
-    for (&name, path) in names.iter().zip(storage.fetch_all(folder, &names)?) {
-        let is_json =
-            || name.ends_with(".json") && path.as_ref().is_some_and(|it| read_json(it).is_ok());
-        match manifest.verify(name, path.as_deref())? {
+    let verdicts = verification::verify(world, (storage, folder), &manifest, &names)?;
+    for (&name, verdict) in names.iter().zip(verdicts) {
+        let path = storage.local().join(folder).join(name);
+        let is_json = || name.ends_with(".json") && read_json(&path).is_ok();
+        match verdict {
             None => intact.push(name.to_owned()),
             Some(corruption) if name == STATE || name.ends_with(".safetensors") => {
                 return Err(corruption.into());

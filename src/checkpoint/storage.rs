@@ -7,11 +7,13 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use super::files::write_file;
@@ -23,6 +25,8 @@ pub(super) struct RunStorage {
     /// The path or bucket URL, as the user gave it.
     address: PathBuf,
     remote: Option<BucketMirror>,
+    /// Whether all ranks were found to reach these very files, if that has been tested.
+    is_shared: OnceLock<bool>,
 }
 
 struct BucketMirror {
@@ -57,6 +61,7 @@ impl RunStorage {
         Ok(Self {
             address: address.to_owned(),
             remote: bucket.map(remote).transpose()?,
+            is_shared: OnceLock::new(),
         })
     }
 
@@ -66,6 +71,15 @@ impl RunStorage {
 
     pub fn is_remote(&self) -> bool {
         self.remote.is_some()
+    }
+
+    /// Whether other ranks may be expected to find these very files at the same address.
+    pub fn is_shared(&self) -> bool {
+        self.is_shared.get().map_or(self.is_remote(), |it| *it)
+    }
+
+    pub fn set_shared(&self, is_shared: bool) {
+        self.is_shared.get_or_init(|| is_shared);
     }
 
     pub fn local(&self) -> &Path {
@@ -95,6 +109,33 @@ impl RunStorage {
             None => found(fs::read(self.address.join(name))),
         }
         .with_context(|| self.cannot("read", name))
+    }
+
+    /// Reads ranges of files. A bucket is asked for many at once, and only for files with no local copy.
+    pub fn read_ranges(&self, ranges: &[(&str, Range<u64>)]) -> Result<Vec<Vec<u8>>> {
+        let is_local = Vec::from_iter(
+            (ranges.iter()).map(|(name, _)| !self.is_remote() || self.local().join(name).exists()),
+        );
+        let ranges = ranges.iter().cloned().zip(is_local);
+        let asked = ranges
+            .clone()
+            .filter_map(|(range, is_local)| (!is_local).then_some(range));
+        let remote = self.remote.as_ref().map(|it| it.bucket.read_ranges(asked));
+        let mut downloaded = remote.into_iter().flatten();
+        let mut read = |name: &str, range: Range<u64>, is_local: bool| {
+            let length = (range.end - range.start) as usize;
+            if !is_local && let Some(bytes) = downloaded.next().transpose()? {
+                ensure!(bytes.len() == length, "it is cut short");
+                return Ok(bytes.into());
+            }
+            let mut bytes = vec![0; length];
+            File::open(self.local().join(name))?.read_exact_at(&mut bytes, range.start)?;
+            Ok(bytes)
+        };
+        let each = ranges.map(|((name, range), is_local)| {
+            read(name, range, is_local).with_context(|| self.cannot("read", name))
+        });
+        each.collect()
     }
 
     /// Writes a small file atomically, and uploads it if the storage is a bucket.

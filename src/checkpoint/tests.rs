@@ -34,7 +34,7 @@ fn shards_hold_every_value_and_load_by_their_index() {
         (name, wide.t().unwrap()),
         counting("d", 1, 5),
     ];
-    writer::write_sharded(folder.path(), &parameters, 80).unwrap();
+    writer::write_sharded(folder.path(), &parameters, 80, writer::FileShare::ALL).unwrap();
     let index = read_json(&folder.path().join("model.safetensors.index.json")).unwrap();
     assert_eq!(
         index["metadata"]["total_size"],

@@ -13,6 +13,9 @@ use serde_json::json;
 use super::files::write_json;
 use ft_hub::{start_flushing, write_atomically};
 
+const INDEX: &str = "model.safetensors.index.json";
+/// The bounds of the limit on the size of a model's files.
+const SHARD_BYTES: (usize, usize) = (16_000_000, 5_000_000_000);
 /// Elements are converted in chunks this small, so that they are still in cache when written.
 const ELEMENTS_AT_ONCE: usize = 1 << 16;
 /// The bytes written between two requests that the OS start flushing the file to disk.
@@ -44,25 +47,57 @@ impl ChunkedTensor for Tensor {
     }
 }
 
-/// Writes `model.safetensors`, or shards of at most `shard_bytes` and their index.
+/// Which of a model's files one of several ranks writes.
+#[derive(Clone, Copy)]
+pub(super) struct FileShare {
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl FileShare {
+    pub const ALL: Self = Self { rank: 0, ranks: 1 };
+
+    /// The most bytes in a file. Several ranks write smaller files, so that each has about one.
+    pub fn shard_bytes(self, tensors: &[(String, impl ChunkedTensor)]) -> usize {
+        let (least, most) = SHARD_BYTES;
+        total_bytes(tensors).div_ceil(self.ranks).clamp(least, most)
+    }
+
+    /// Whether this rank writes file `index` of `count`. The writers are spread over the nodes.
+    fn writes(self, index: usize, count: usize) -> bool {
+        index * self.ranks / count == self.rank
+    }
+}
+
+/// Writes this rank's share of `model.safetensors`, or of shards of at most `shard_bytes` and their
+/// index. Returns the names of the files that it wrote.
 pub(super) fn write_sharded(
     folder: &Path,
     tensors: &[(String, impl ChunkedTensor)],
     shard_bytes: usize,
-) -> Result<()> {
-    let shards = shards(tensors, shard_bytes);
-    if shards.len() <= 1 {
-        return write(&folder.join("model.safetensors"), tensors);
-    }
-    let mut weight_map = BTreeMap::new();
-    for (number, shard) in (1..).zip(&shards) {
-        let file = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
-        write(&folder.join(&file), shard)?;
+    share: FileShare,
+) -> Result<Vec<String>> {
+    let (mut shards, mut written, mut weight_map) =
+        (shards(tensors, shard_bytes), Vec::new(), BTreeMap::new());
+    shards.resize(shards.len().max(1), &[]);
+    for (index, shard) in shards.iter().enumerate() {
+        let file = match shards.len() {
+            1 => "model.safetensors".into(),
+            count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
+        };
         weight_map.extend(shard.iter().map(|(name, _)| (name, file.clone())));
+        if share.writes(index, shards.len()) {
+            write(&folder.join(&file), shard)?;
+            written.push(file);
+        }
     }
-    let total_size: usize = tensors.iter().map(|(_, tensor)| bytes(tensor)).sum();
-    let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-    write_json(&folder.join("model.safetensors.index.json"), &index)
+    if shards.len() > 1 && share.rank == 0 {
+        let index =
+            json!({"metadata": {"total_size": total_bytes(tensors)}, "weight_map": weight_map});
+        write_json(&folder.join(INDEX), &index)?;
+        written.push(INDEX.into());
+    }
+    Ok(written)
 }
 
 /// Splits the tensors into shards of at most `shard_bytes`. A larger tensor gets its own shard.
@@ -83,18 +118,31 @@ pub(super) fn shards<T: ChunkedTensor>(
     shards
 }
 
+fn total_bytes(tensors: &[(String, impl ChunkedTensor)]) -> usize {
+    tensors.iter().map(|(_, tensor)| bytes(tensor)).sum()
+}
+
 fn bytes(tensor: &impl ChunkedTensor) -> usize {
     let dtype = tensor.dtype();
     tensor.dims().iter().product::<usize>() * dtype.size_in_bytes()
 }
 
 /// Writes one file.
+pub(super) fn write(path: &Path, tensors: &[(String, impl ChunkedTensor)]) -> Result<()> {
+    write_with_metadata(path, tensors, Vec::new())
+}
+
+/// Writes one file, with these keys in its header's metadata.
 ///
 /// The safetensors crate's own writer needs each tensor's bytes whole, cannot report a failed
 /// conversion, and leaves a file that only its owner can read.
-pub(super) fn write(path: &Path, tensors: &[(String, impl ChunkedTensor)]) -> Result<()> {
+pub(super) fn write_with_metadata(
+    path: &Path,
+    tensors: &[(String, impl ChunkedTensor)],
+    metadata: Vec<(String, String)>,
+) -> Result<()> {
     write_atomically(path, |file| {
-        let header = header(tensors)?;
+        let header = header(tensors, metadata)?;
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
         let mut unflushed = 0;
@@ -115,7 +163,10 @@ pub(super) fn write(path: &Path, tensors: &[(String, impl ChunkedTensor)]) -> Re
     .with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn header<T: ChunkedTensor>(tensors: &[(String, T)]) -> Result<Vec<u8>> {
+fn header<T: ChunkedTensor>(
+    tensors: &[(String, T)],
+    metadata: Vec<(String, String)>,
+) -> Result<Vec<u8>> {
     let mut end = 0;
     let describe = |(name, tensor): &(String, T)| {
         let start = end;
@@ -130,9 +181,9 @@ fn header<T: ChunkedTensor>(tensors: &[(String, T)]) -> Result<Vec<u8>> {
         )
     };
     // transformers 4 refuses a safetensors file whose metadata lacks `format`.
-    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let format = ("format".to_owned(), "pt".to_owned());
     let mut header = serde_json::to_vec(&Metadata::new(
-        Some(format),
+        Some(HashMap::from_iter(metadata.into_iter().chain([format]))),
         tensors.iter().map(describe).collect(),
     )?)?;
     header.resize(header.len().next_multiple_of(8), b' ');

@@ -16,8 +16,9 @@ use candle_core::{DType, Tensor};
 use super::reporter::Reporter;
 use crate::{
     checkpoint::{
-        GatheredTensor, ModelCard, PromptFormat, RunFolder, SavedShards, Sidecars, Snapshot,
-        TrainerState, restore, save_adapter, save_model,
+        GatheredTensor, ModelCard, PromptFormat, RankWriter, RunFolder, SavedShards, SharedFolder,
+        Sidecars, Snapshot, TrainerState, open_together, restore, save_adapter, save_model,
+        save_model_configs,
     },
     config::{Dtype, Settings, optimizer_step},
     engine::Engine,
@@ -46,8 +47,11 @@ pub enum AfterSave {
 }
 
 pub struct Saver {
-    /// Only rank 0 has a writer. The other ranks send it their shards.
+    /// Only rank 0 has a writer. The other ranks do what it asks.
     writer: Option<Arc<Writer>>,
+    shared: Option<SharedFolder>,
+    /// The base model, unless the run trains an adapter.
+    full_model: Option<Arc<ModelFiles>>,
     optimizer: Box<dyn Optimizer>,
     saves_only_model: bool,
     /// Whether there is memory for a copy of the weights and the optimiser state.
@@ -65,7 +69,7 @@ pub struct Saver {
 struct Writer {
     folder: RunFolder,
     settings: Settings,
-    base: ModelFiles,
+    base: Arc<ModelFiles>,
     lora: Option<Box<LoraConfig>>,
     quantization: Option<QuantizationConfig>,
     chat_template: Option<String>,
@@ -78,7 +82,7 @@ struct Writer {
 impl Saver {
     /// `spare` is the host memory, in bytes, that the memory plan leaves free.
     pub fn new(
-        folder: Option<RunFolder>,
+        (folder, shared): (Option<RunFolder>, Option<SharedFolder>),
         settings: &Settings,
         base: ModelFiles,
         (tokenizer, additions): (&Tokenizer, TokenizerAdditions),
@@ -94,6 +98,8 @@ impl Saver {
         if !settings.save_only_model {
             copied += step.state_bytes(model.trainable(), model.mesh);
         }
+        let base = Arc::new(base);
+        let full_model = (!matches!(model.method, Method::Lora(_))).then(|| base.clone());
         let writer = |folder| Writer {
             folder,
             settings: settings.clone(),
@@ -111,6 +117,8 @@ impl Saver {
         };
         Self {
             writer: folder.map(writer).map(Arc::new),
+            shared,
+            full_model,
             saves_only_model: settings.save_only_model,
             optimizer: step.optimizer,
             can_copy: copied <= spare,
@@ -151,8 +159,15 @@ impl Saver {
                 }
             }
         }
+        let tensors = RankWriter {
+            shards,
+            parameters,
+            slots,
+            shared: self.shared.clone(),
+            model: self.full_model.clone(),
+        };
         let Some(writer) = self.writer.clone() else {
-            self.start(move || shards.serve());
+            self.start(move || tensors.serve());
             return if in_background { Ok(()) } else { self.wait() };
         };
         let (state, mut logs) = (state.clone(), Vec::new());
@@ -167,16 +182,15 @@ impl Saver {
             .folder
             .logs()
             .metrics_to_copy(after != AfterSave::Continue)?;
+        let snapshot = Snapshot {
+            state,
+            logs,
+            metrics,
+        };
         self.start(move || {
-            shards.lead(|| {
-                writer.checkpoint(&Snapshot {
-                    state,
-                    parameters: shards.gathered(&parameters, true)?,
-                    optimizer_state: shards.gathered(&slots, false)?,
-                    logs,
-                    metrics,
-                })
-            })
+            tensors
+                .shards
+                .lead(|| writer.checkpoint(&snapshot, &tensors))
         });
         if in_background { Ok(()) } else { self.wait() }
     }
@@ -249,6 +263,7 @@ impl Saver {
     /// Loads the weights of the best checkpoint, which was saved after `step`. Every rank must call it.
     pub fn restore_best(&mut self, engine: &mut Engine, step: usize) -> Result<()> {
         self.wait()?;
+        engine.weights_changed();
         let Engine {
             model,
             backend,
@@ -257,7 +272,7 @@ impl Saver {
         } = engine;
         let open = |writer: &Writer| {
             let named = writer.settings.resume_from_checkpoint.as_deref();
-            let best = (writer.folder.checkpoints().open(step, named))
+            let best = (writer.folder.checkpoints().open(step, named, world))
                 .context("load_best_model_at_end cannot load the best checkpoint")?;
             log::info!(
                 "The result is the best checkpoint, {}",
@@ -266,7 +281,8 @@ impl Saver {
             anyhow::Ok(best)
         };
         world.without_timeout(|| {
-            let best = self.writer.as_deref().map(open).transpose()?;
+            let best =
+                open_together(world, || self.writer.as_deref().map(open).transpose())?.flatten();
             restore(
                 model.trainable(),
                 model.mesh,
@@ -297,11 +313,21 @@ impl Drop for Saver {
 }
 
 impl Writer {
-    fn checkpoint(&self, snapshot: &Snapshot<GatheredTensor>) -> Result<()> {
+    fn checkpoint(&self, snapshot: &Snapshot, tensors: &RankWriter) -> Result<()> {
         let model = |folder: &Path| {
-            self.model(folder, &snapshot.parameters, DType::F32)?;
+            let (stored, weights) = (tensors.write(folder)?, tensors.weights()?);
+            match tensors.writes_weights() {
+                true => save_model_configs(
+                    folder,
+                    &self.base.config()?,
+                    &weights,
+                    DType::F32,
+                    &self.sidecars(),
+                )?,
+                false => self.model(folder, &weights, DType::F32)?,
+            }
             let step = snapshot.state.progress.step;
-            ModelCard::complete(folder, self.folder.path(), &self.settings, step)
+            ModelCard::complete(folder, self.folder.path(), &self.settings, step).map(|()| stored)
         };
         self.folder.checkpoints().save(snapshot, model)?;
         self.folder
@@ -336,7 +362,15 @@ impl Writer {
         trained: &[(String, GatheredTensor)],
         dtype: DType,
     ) -> Result<()> {
-        let sidecars = Sidecars {
+        let sidecars = self.sidecars();
+        match &self.lora {
+            Some(lora) => save_adapter(folder, lora, trained, &sidecars),
+            None => save_model(folder, &self.base.config()?, trained, dtype, &sidecars),
+        }
+    }
+
+    fn sidecars(&self) -> Sidecars<'_> {
+        Sidecars {
             base: Some(&self.base),
             chat_template: self.chat_template.as_deref(),
             additions: Some(&self.additions),
@@ -345,10 +379,6 @@ impl Writer {
             prompt_format: Some(self.prompt_format),
             dataset: self.settings.data.dataset_name.as_deref(),
             quantization: self.quantization,
-        };
-        match &self.lora {
-            Some(lora) => save_adapter(folder, lora, trained, &sidecars),
-            None => save_model(folder, &self.base.config()?, trained, dtype, &sidecars),
         }
     }
 

@@ -11,7 +11,10 @@ use super::{
     validator::RunInputs,
 };
 use crate::{
-    checkpoint::{Checkpoint, PromptFormat, RunFolder, RunIdentity, TrainerState, restore},
+    checkpoint::{
+        Checkpoint, PromptFormat, RunFolder, RunIdentity, SharedFolder, TrainerState,
+        open_together, restore,
+    },
     config::{RunPosition, Settings, optimizer_step},
     engine::Engine,
     load::{
@@ -98,13 +101,10 @@ fn load(
         }
         return Ok(PreparedRun::Finished(Box::new((settings, folder)), steps));
     }
-    let mut checkpoint = None;
-    let earlier = world.broadcast_object(|| {
-        checkpoint = own_folder()?
-            .checkpoints()
-            .resume_point(&identity, &settings)?;
-        Ok(checkpoint.as_ref().map(|it: &Checkpoint| it.state.clone()))
-    })?;
+    let shared = SharedFolder::probe(folder.as_ref(), world)?;
+    let newest = || (own_folder()?.checkpoints()).resume_point(&identity, &settings, world);
+    let checkpoint = open_together(world, newest)?.flatten();
+    let earlier = world.broadcast_object(|| Ok(checkpoint.as_ref().map(|it| it.state.clone())))?;
 
     let resumed_tokens = world.broadcast_object(|| {
         (checkpoint.as_ref()).map_or(Ok(None), |it| it.tensors().token_indices())
@@ -203,7 +203,7 @@ fn load(
     let reporter = folder.as_ref().map(begin).transpose()?;
     world.barrier()?;
     let saver = Saver::new(
-        folder,
+        (folder, shared),
         &given,
         files,
         (&tokenizer, additions),
@@ -268,7 +268,7 @@ fn check_model(checkpoint: &Checkpoint, model: &Model) -> Result<()> {
         let (name, dims) = (&parameter.name, &parameter.shape.dims);
         if let Some(saved) = checkpoint
             .tensors()
-            .shape(name)
+            .shape(name)?
             .filter(|saved| saved != dims)
         {
             return Err(BadConfig::mark(anyhow!(

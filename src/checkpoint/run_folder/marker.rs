@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::lease;
 use crate::checkpoint::files::{CHECKPOINT_PREFIX, MARKER, is_temporary};
-use crate::checkpoint::manifest::{self, FORMAT};
+use crate::checkpoint::manifest;
 use crate::checkpoint::{
     RunIdentity,
     storage::{FolderListing, RunStorage},
@@ -15,6 +15,8 @@ use crate::checkpoint::{
 use crate::config::Settings;
 use ft_config::BadConfig;
 
+/// The format version of the marker, and of the run's folder.
+const FORMAT: u64 = 1;
 /// Entries that file systems and tools leave in a folder which its owner thinks of as empty.
 const IGNORED_ENTRIES: [&str; 5] = [
     ".DS_Store",
@@ -104,7 +106,7 @@ pub(super) fn foreign_entry(found: FolderListing, own: &[&str]) -> Option<String
 pub(super) fn read_marker(storage: &RunStorage) -> Result<Option<RunMarker>> {
     let found = storage.list("")?;
     let marker: Option<RunMarker> = (storage.read(MARKER)?)
-        .map(|text| manifest::parse(MARKER, &text))
+        .map(|text| manifest::parse(MARKER, &text, FORMAT))
         .transpose()?;
     let foreign = match &marker {
         None => foreign_entry(found, &[]),

@@ -184,6 +184,10 @@ impl RunFolder {
         })
     }
 
+    pub(super) fn storage(&self) -> &RunStorage {
+        &self.storage
+    }
+
     /// The local folder to write in. For a bucket it is a temporary one.
     pub fn path(&self) -> &Path {
         self.storage.local()

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{lease::Lease, logs::RunLogs, marker::MarkerFile, result::RunResult};
-use crate::checkpoint::manifest::{self, Corruption, Manifest};
+use crate::checkpoint::manifest::{self, Corruption, FileChecksums, Manifest};
 use crate::checkpoint::{
-    Checkpoint, ChunkedTensor, RunIdentity, Snapshot, TrainerState, files::CHECKPOINT_PREFIX,
+    Checkpoint, RunIdentity, Snapshot, TrainerState,
+    files::{CHECKPOINT_PREFIX, OPTIMIZER},
     storage::RunStorage,
 };
 use crate::config::Settings;
 use ft_config::BadConfig;
+use ft_runtime::comm::World;
 
 /// The step of a checkpoint that cannot be resumed from, and the reason.
 type UnusableCheckpoint = (usize, String);
@@ -57,13 +59,14 @@ impl CheckpointSeries<'_> {
         &self,
         run: &RunIdentity,
         settings: &Settings,
+        world: &World,
     ) -> Result<Option<Checkpoint>> {
         // If no step is left, the weights give the result, so the optimiser state is not needed.
         let is_usable = |it: &Checkpoint| {
             it.can_resume() || it.state.progress.is_over(settings, run.total_steps)
         };
         let (own, unusable) = self
-            .newest(is_usable)
+            .newest(world, is_usable)
             .with_context(|| refusal(self.storage.address()))?;
         let named = settings.resume_from_checkpoint.as_deref();
         // `resume_from_checkpoint` is ignored once the run has passed that step, since rotation may
@@ -77,7 +80,7 @@ impl CheckpointSeries<'_> {
         };
         let named = named
             .filter(|path| !has_passed(path))
-            .map(Checkpoint::open)
+            .map(|path| Checkpoint::open(path, world))
             .transpose();
         let named = named.context(
             "resume_from_checkpoint needs a whole checkpoint that ft wrote (another trainer's can be given as model_name_or_path)",
@@ -111,6 +114,7 @@ impl CheckpointSeries<'_> {
     /// newest that had to be skipped, with the reason.
     fn newest(
         &self,
+        world: &World,
         is_usable: impl Fn(&Checkpoint) -> bool,
     ) -> Result<(Option<Checkpoint>, Option<UnusableCheckpoint>)> {
         let (mut flawed, mut unusable) = (None, None);
@@ -121,7 +125,7 @@ impl CheckpointSeries<'_> {
                 continue;
             }
             let name = name(step);
-            let reason = match Checkpoint::open_in(self.storage, &name) {
+            let reason = match Checkpoint::open_in(self.storage, &name, world) {
                 Ok(checkpoint) if !is_usable(&checkpoint) => ONLY_MODEL.into(),
                 Ok(checkpoint) => {
                     let Some(flaw) = &checkpoint.flaw else {
@@ -166,30 +170,33 @@ impl CheckpointSeries<'_> {
     }
 
     /// Opens the checkpoint of a step: in this folder, or else beside the `named` checkpoint.
-    pub fn open(&self, step: usize, named: Option<&Path>) -> Result<Checkpoint> {
+    pub fn open(&self, step: usize, named: Option<&Path>, world: &World) -> Result<Checkpoint> {
         match named {
             Some(named) if !self.steps()?.contains(&(step, true)) => {
-                Checkpoint::open(&named.with_file_name(name(step)))
+                Checkpoint::open(&named.with_file_name(name(step)), world)
             }
-            _ => Checkpoint::open_in(self.storage, &name(step)).with_context(|| name(step)),
+            _ => Checkpoint::open_in(self.storage, &name(step), world).with_context(|| name(step)),
         }
     }
 
-    /// Saves a checkpoint. If that fails, the other checkpoints are unchanged. `model` writes the
-    /// snapshot's parameters to a folder in f32, in the same files as a result has.
+    /// Saves a checkpoint. If that fails, the other checkpoints are unchanged. `tensors` writes the
+    /// model and the optimiser state to a folder, and returns those files that it has stored itself.
     pub fn save(
         &self,
-        snapshot: &Snapshot<impl ChunkedTensor>,
-        model: impl FnOnce(&Path) -> Result<()>,
+        snapshot: &Snapshot,
+        tensors: impl FnOnce(&Path) -> Result<FileChecksums>,
     ) -> Result<()> {
-        let step = snapshot.state.progress.step;
-        let saved = self.write_checkpoint(step, |path| {
-            model(path)?;
-            snapshot.write(path)?;
+        let (step, logs) = (
+            snapshot.state.progress.step,
             RunLogs {
                 storage: self.storage,
-            }
-            .copy_metrics(snapshot.metrics.clone(), path)
+            },
+        );
+        let saved = self.write_checkpoint(step, |path| {
+            let stored = tensors(path)?;
+            snapshot.write(path)?;
+            logs.copy_metrics(snapshot.metrics.clone(), path)
+                .map(|()| stored)
         });
         self.storage.evict(&name(step));
         saved.and_then(|()| self.mark_saved()).with_context(|| {
@@ -214,16 +221,24 @@ impl CheckpointSeries<'_> {
         self.marker.update(|marker| marker.has_saved = true)
     }
 
-    fn write_checkpoint(&self, step: usize, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    fn write_checkpoint(
+        &self,
+        step: usize,
+        fill: impl FnOnce(&Path) -> Result<FileChecksums>,
+    ) -> Result<()> {
         let folder = &name(step);
         self.lease.confirm()?;
         // Remove any interrupted or corrupt earlier checkpoint of this step.
         self.remove_checkpoint(step)?;
         let path = self.storage.local().join(folder);
         fs::create_dir(&path)?;
-        fill(&path)?;
-        let manifest = Manifest::of(self.storage, folder)?;
-        for file in manifest.files.keys() {
+        let stored = fill(&path)?;
+        let manifest = Manifest::of(self.storage, folder, &stored)?;
+        for file in manifest
+            .files
+            .keys()
+            .filter(|&file| !stored.contains_key(file))
+        {
             self.storage.publish(&format!("{folder}/{file}"))?;
         }
         self.lease.confirm()?;
@@ -232,7 +247,7 @@ impl CheckpointSeries<'_> {
             .write(&format!("{folder}/{}", manifest::FILE), text)?;
         // Sync the directory entries, so that this checkpoint survives a power cut before an older
         // one is removed. Some systems cannot sync a directory.
-        for folder in [&path, self.storage.local()] {
+        for folder in [&path.join(OPTIMIZER), &path, self.storage.local()] {
             let _ = File::open(folder).and_then(|folder| folder.sync_all());
         }
         log::info!("Saved {}", self.storage.address().join(folder).display());
