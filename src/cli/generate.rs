@@ -175,7 +175,7 @@ impl Args {
 }
 
 /// The only settings that affect generation. `ft generate` rejects the others.
-pub(super) const SETTINGS: [&str; 18] = [
+pub(super) const SETTINGS: [&str; 19] = [
     "seed",
     "model_revision",
     "dtype",
@@ -183,6 +183,7 @@ pub(super) const SETTINGS: [&str; 18] = [
     "int8",
     "load_in_8bit",
     "int8_kernel",
+    "cudnn",
     "fp8",
     "load_in_4bit",
     "bnb_4bit_quant_type",

@@ -19,6 +19,7 @@ impl Settings {
             backend: self.backend,
             use_cpu: self.use_cpu,
             int8_kernel: self.int8_kernel.clone(),
+            cudnn: self.cudnn,
             pjrt: PjrtOptions {
                 cache: self.compile_cache_dir.clone().or_else(default_cache),
                 libtpu_init_args: self.libtpu_init_args.clone(),

@@ -216,6 +216,8 @@ keys! {
             compile_cache_dir: Option<PathBuf> = None;
             /// The CPU kernel for int8 matmuls: `amx`, `avx512-vnni`, `avx-vnni`, `avx2` or `portable`. All give the same result. Unset, the fastest.
             int8_kernel: Option<String> = None;
+            /// On Hopper and Blackwell GPUs, run attention through cuDNN where it is installed and covers the mask.
+            cudnn: bool = true;
             /// After training, log the time that each kind of op took.
             profile: bool = false;
         }

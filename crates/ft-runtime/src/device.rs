@@ -45,6 +45,8 @@ pub struct DeviceConfig {
     pub use_cpu: bool,
     /// The name of the CPU kernel for int8 matmuls, or `None` for the fastest.
     pub int8_kernel: Option<String>,
+    /// Whether a GPU may use cuDNN's fused attention.
+    pub cudnn: bool,
     pub pjrt: PjrtOptions,
 }
 
@@ -119,7 +121,7 @@ impl DeviceConfig {
             (BackendKind::Reference, false) => Ok(Box::new(
                 Reference::new(Device::Cpu).in_world(world.clone()),
             )),
-            (_, true) => cuda::tuned(world, mesh),
+            (_, true) => cuda::tuned(world, mesh, self.cudnn),
             (backend, false) => {
                 let wanted_gpu = backend == BackendKind::Auto && !self.use_cpu;
                 if let Some(reason) = unusable_gpu().filter(|_| wanted_gpu) {

@@ -3,4 +3,6 @@
 pub mod backend;
 pub mod comm;
 pub mod device;
+#[cfg(any(test, feature = "cuda"))]
+mod dynamic_library;
 pub mod kernels;

@@ -32,10 +32,11 @@ fn ordinal(world: &World) -> Result<usize> {
 
 /// The CUDA backend, without any kernel that fails the self-test on this GPU. The self-test's result is
 /// cached on disk.
-pub fn tuned(world: &World, mesh: Mesh) -> Result<Box<dyn Backend>> {
-    let mut driver = Cuda::new(ordinal(world)?)?;
+pub fn tuned(world: &World, mesh: Mesh, wants_cudnn: bool) -> Result<Box<dyn Backend>> {
+    let mut driver = Cuda::new(ordinal(world)?, wants_cudnn)?;
+    log::debug!("Attention has {}", driver.describe_cudnn());
     if world.size() > 1 {
-        driver = driver.with_transport(Box::new(Nccl::new(world.clone(), mesh)?));
+        driver.connect(Box::new(Nccl::new(world.clone(), mesh)?), mesh)?;
     }
     let path = self_test_path(&driver)?;
     let mut gpu = Gpu::new(driver, world.rank());
@@ -63,16 +64,17 @@ pub fn tuned(world: &World, mesh: Mesh) -> Result<Box<dyn Backend>> {
         );
         return reference(world);
     }
-    gpu.disable_kernels(&report.failed_ops);
+    gpu.disable_kernels(&report);
     Ok(Box::new(gpu))
 }
 
 /// The CUDA backend with every kernel enabled, for `ft doctor` to test, and the versions of the libraries
 /// that it uses.
 pub fn unchecked() -> Result<(Box<dyn Backend>, String)> {
-    let gpu = Gpu::new(Cuda::new(0)?, 0);
+    let driver = Cuda::new(0, true)?;
     let nccl = Nccl::version().unwrap_or_else(|_| "no NCCL, which several GPUs need".into());
-    Ok((Box::new(gpu), format!("{}, {nccl}", Cuda::libraries()?)))
+    let libraries = format!("{}, {nccl}", driver.libraries()?);
+    Ok((Box::new(Gpu::new(driver, 0)), libraries))
 }
 
 /// The `reference` backend on this rank's GPU: plain Candle ops.
@@ -99,6 +101,6 @@ pub fn reference(world: &World) -> Result<Box<dyn Backend>> {
 fn self_test_path(driver: &Cuda) -> Result<Option<PathBuf>> {
     let mut hasher = blake3::Hasher::new();
     hasher.update_reader(File::open(std::env::current_exe()?)?)?;
-    hasher.update(format!("{:?} {}", driver.chip(), Cuda::libraries()?).as_bytes());
+    hasher.update(format!("{:?} {}", driver.chip(), driver.libraries()?).as_bytes());
     Ok(cache_folder().map(|folder| folder.join(format!("{}.json", hasher.finalize()))))
 }

@@ -17,7 +17,7 @@ pub fn reference(_: &World) -> Result<Box<dyn Backend>> {
     count().map(|_| unreachable!("there is no GPU"))
 }
 
-pub fn tuned(world: &World, _: Mesh) -> Result<Box<dyn Backend>> {
+pub fn tuned(world: &World, _: Mesh, _: bool) -> Result<Box<dyn Backend>> {
     reference(world)
 }
 

@@ -18,22 +18,24 @@ use candle_core::DType;
 use cudarc::nccl::sys::{
     ncclComm_t as Comm, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
 };
-use libloading::Library;
 
 use super::World;
-use crate::kernels::cuda::{CollectiveCall, CollectiveTransport};
+use crate::{
+    dynamic_library::dynamic_library,
+    kernels::cuda::{CollectiveCall, CollectiveTransport},
+};
 use ft_graph::{CollectiveKind, Mesh, ProcessGroup, Reduce};
 
 /// NCCL is loaded by name, so a cluster's own build on `LD_LIBRARY_PATH` is preferred, along with its
 /// network plugins.
 const LIBRARY: &str = "libnccl.so.2";
 const POLL: Duration = Duration::from_micros(50);
+/// From NCCL 2.26, this variable makes it safe for communicators to run at once on different streams,
+/// provided that all ranks launch in one order. They do, since they run the same programs.
+const LAUNCH_ORDER: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
 /// Defaults for NCCL's environment variables, used where the user has not set them.
 const DEFAULTS: [(&str, &str); 2] = [
-    // By default NCCL registers the buffers of a collective that is captured in a CUDA graph. Memory from
-    // CUDA's stream-ordered pool does not meet the requirements for that, and registration can hang between
-    // nodes.
-    ("NCCL_GRAPH_REGISTER", "0"),
+    (LAUNCH_ORDER, "1"),
     // By default NCCL allocates a connection's buffers at its first use, which is after memory has been
     // planned.
     ("NCCL_RUNTIME_CONNECT", "0"),
@@ -41,53 +43,106 @@ const DEFAULTS: [(&str, &str); 2] = [
 
 /// An `ncclResult_t` as a plain integer, since a newer NCCL may return a value that cudarc's enum lacks.
 type Status = c_int;
-type ReduceFunction =
-    unsafe extern "C" fn(u64, u64, usize, ncclDataType_t, ncclRedOp_t, Comm, *mut c_void) -> Status;
-type PeerFunction =
-    unsafe extern "C" fn(u64, usize, ncclDataType_t, c_int, Comm, *mut c_void) -> Status;
+type Stream = *mut c_void;
 
-macro_rules! functions {
-    ($($name:ident: $signature:ty,)*) => {
-        #[allow(non_snake_case)]
-        struct Api {
-            $($name: $signature,)*
-            _library: std::mem::ManuallyDrop<Library>,
-        }
-
-        impl Api {
-            fn load() -> Result<Self> {
-                // SAFETY: NCCL is sound to load and is never unloaded, and the signatures are those of
-                // nccl.h.
-                unsafe {
-                    let library = Library::new(LIBRARY).with_context(|| {
-                        format!("several GPUs need NCCL: install it and put the folder of {LIBRARY} on LD_LIBRARY_PATH, or use --devices 1")
-                    })?;
-                    Ok(Self { $($name: *library.get(stringify!($name))?,)* _library: std::mem::ManuallyDrop::new(library) })
-                }
-            }
-        }
-    };
-}
-
-functions! {
-    ncclGetVersion: unsafe extern "C" fn(*mut c_int) -> Status,
-    ncclGetErrorString: unsafe extern "C" fn(Status) -> *const c_char,
-    ncclGetLastError: unsafe extern "C" fn(Comm) -> *const c_char,
-    ncclSend: PeerFunction,
-    ncclRecv: PeerFunction,
-    ncclGetUniqueId: unsafe extern "C" fn(*mut ncclUniqueId) -> Status,
-    ncclCommInitRank: unsafe extern "C" fn(*mut Comm, c_int, ncclUniqueId, c_int) -> Status,
-    ncclCommGetAsyncError: unsafe extern "C" fn(Comm, *mut Status) -> Status,
-    ncclCommAbort: unsafe extern "C" fn(Comm) -> Status,
-    ncclCommDestroy: unsafe extern "C" fn(Comm) -> Status,
-    ncclGroupStart: unsafe extern "C" fn() -> Status,
-    ncclGroupEnd: unsafe extern "C" fn() -> Status,
-    ncclAllReduce: ReduceFunction,
-    ncclReduceScatter: ReduceFunction,
-    ncclAllGather: unsafe extern "C" fn(u64, u64, usize, ncclDataType_t, Comm, *mut c_void) -> Status,
+dynamic_library! {
+    Api {
+        fn ncclGetVersion(*mut c_int) -> Status;
+        fn ncclGetErrorString(Status) -> *const c_char;
+        fn ncclGetLastError(Comm) -> *const c_char;
+        fn ncclGetUniqueId(*mut ncclUniqueId) -> Status;
+        fn ncclCommInitRank(*mut Comm, c_int, ncclUniqueId, c_int) -> Status;
+        fn ncclCommGetAsyncError(Comm, *mut Status) -> Status;
+        fn ncclCommAbort(Comm) -> Status;
+        fn ncclCommDestroy(Comm) -> Status;
+        fn ncclGroupStart() -> Status;
+        fn ncclGroupEnd() -> Status;
+        fn ncclAllReduce(u64, u64, usize, ncclDataType_t, ncclRedOp_t, Comm, Stream) -> Status;
+        fn ncclReduceScatter(u64, u64, usize, ncclDataType_t, ncclRedOp_t, Comm, Stream) -> Status;
+        fn ncclAllGather(u64, u64, usize, ncclDataType_t, Comm, Stream) -> Status;
+        fn ncclSend(u64, usize, ncclDataType_t, c_int, Comm, Stream) -> Status;
+        fn ncclRecv(u64, usize, ncclDataType_t, c_int, Comm, Stream) -> Status;
+    }
 }
 
 impl Api {
+    fn find() -> Result<Self> {
+        Self::load(LIBRARY.as_ref()).with_context(|| {
+            format!("several GPUs need NCCL: install it and put the folder of {LIBRARY} on LD_LIBRARY_PATH, or use --devices 1")
+        })
+    }
+
+    /// The version as `major * 10000 + minor * 100 + patch`.
+    fn version(&self) -> Result<c_int> {
+        let mut code = 0;
+        // SAFETY: `ncclGetVersion` writes one integer.
+        self.check(unsafe { (self.ncclGetVersion)(&raw mut code) })?;
+        Ok(code)
+    }
+
+    /// Adds a collective to the open group of calls.
+    ///
+    /// # Safety
+    ///
+    /// The buffers must be dense, of the sizes that the collective's shapes give, and be left alone until
+    /// the stream has run it.
+    unsafe fn enqueue(&self, call: &CollectiveCall, comm: Comm, stream: Stream) -> Result<()> {
+        let dtype = match call.from.dtype {
+            DType::F32 => ncclDataType_t::ncclFloat32,
+            DType::BF16 => ncclDataType_t::ncclBfloat16,
+            DType::U32 => ncclDataType_t::ncclUint32,
+            _ => ncclDataType_t::ncclUint8,
+        };
+        // NCCL counts the elements of the smaller buffer: an all-gather's input, or a reduce-scatter's
+        // output.
+        let count = call.from.elements().min(call.to.elements());
+        let (from, to, sum) = (call.from.address, call.to.address, ncclRedOp_t::ncclSum);
+        // SAFETY: the caller vouches for the buffers, and an all-to-all's chunks lie within them.
+        unsafe {
+            match call.collective.kind {
+                CollectiveKind::AllGather => {
+                    self.check((self.ncclAllGather)(from, to, count, dtype, comm, stream))
+                }
+                CollectiveKind::ReduceScatter => self.check((self.ncclReduceScatter)(
+                    from, to, count, dtype, sum, comm, stream,
+                )),
+                CollectiveKind::AllReduce(reduce) => {
+                    let op = match reduce {
+                        Reduce::Sum => sum,
+                        Reduce::Max => ncclRedOp_t::ncclMax,
+                    };
+                    self.check((self.ncclAllReduce)(
+                        from, to, count, dtype, op, comm, stream,
+                    ))
+                }
+                // NCCL has no all-to-all before 2.28, and runs a group of sends and receives as one.
+                CollectiveKind::AllToAll => {
+                    let ranks = call.collective.group.size;
+                    (0..ranks).try_for_each(|peer| {
+                        let (count, rank) = (count / ranks, peer as c_int);
+                        let offset = call.from.bytes(peer * count) as u64;
+                        self.check((self.ncclSend)(
+                            from + offset,
+                            count,
+                            dtype,
+                            rank,
+                            comm,
+                            stream,
+                        ))?;
+                        self.check((self.ncclRecv)(
+                            to + offset,
+                            count,
+                            dtype,
+                            rank,
+                            comm,
+                            stream,
+                        ))
+                    })
+                }
+            }
+        }
+    }
+
     fn check(&self, status: Status) -> Result<()> {
         if status == ncclResult_t::ncclSuccess as Status {
             return Ok(());
@@ -109,6 +164,8 @@ impl Api {
 pub struct Nccl {
     api: Api,
     world: World,
+    /// Whether NCCL keeps the launches of all communicators in the host's order.
+    orders_launches: bool,
     /// `None` once the job has failed and the communicators have been aborted.
     communicators: RefCell<Option<BTreeMap<ProcessGroup, Comm>>>,
 }
@@ -127,8 +184,11 @@ impl Nccl {
                 unsafe { env::set_var(name, value) };
             }
         }
+        let api = Api::find()?;
+        let is_ordered = env::var_os(LAUNCH_ORDER).is_some_and(|value| value == "1");
         let mut nccl = Self {
-            api: Api::load()?,
+            orders_launches: is_ordered && api.version()? >= 22_600,
+            api,
             world,
             communicators: Some(BTreeMap::new()).into(),
         };
@@ -139,9 +199,7 @@ impl Nccl {
     }
 
     pub fn version() -> Result<String> {
-        let (api, mut code) = (Api::load()?, 0);
-        // SAFETY: `ncclGetVersion` writes one integer.
-        api.check(unsafe { (api.ncclGetVersion)(&raw mut code) })?;
+        let code = Api::find()?.version()?;
         Ok(format!(
             "NCCL {}.{}.{}",
             code / 10_000,
@@ -213,8 +271,7 @@ impl Nccl {
     }
 
     /// Aborts the communicators, whose kernels would otherwise wait for ever for a lost rank. Each abort
-    /// gets its own thread, because it blocks until the CUDA graphs that use the communicator are dropped,
-    /// and the caller drops those only after this returns.
+    /// gets its own thread, because it may block until another communicator's kernels have ended.
     fn abort(&self) {
         for communicator in self.take_communicators() {
             let (abort, address) = (self.api.ncclCommAbort, communicator.expose_provenance());
@@ -232,67 +289,19 @@ impl Nccl {
 }
 
 impl CollectiveTransport for Nccl {
+    fn allows_concurrency(&self) -> bool {
+        self.orders_launches
+    }
+
     fn start(&mut self, calls: &[CollectiveCall], stream: usize) -> Result<()> {
         let communicators = calls
             .iter()
             .map(|call| self.communicator(call.collective.group));
         let communicators = communicators.collect::<Result<Vec<_>>>()?;
-        let (api, stream) = (&self.api, stream as *mut c_void);
-        let start = |(
-            &CollectiveCall {
-                collective,
-                from,
-                to,
-            },
-            communicator,
-        ): (&CollectiveCall, Comm)| {
-            let dtype = match from.dtype {
-                DType::F32 => ncclDataType_t::ncclFloat32,
-                DType::BF16 => ncclDataType_t::ncclBfloat16,
-                DType::U32 => ncclDataType_t::ncclUint32,
-                _ => ncclDataType_t::ncclUint8,
-            };
-            // NCCL counts the elements of the smaller buffer: an all-gather's input, or a reduce-scatter's
-            // output.
-            let count = from.elements().min(to.elements());
-            let width = from.dtype.size_in_bytes();
-            let (from, to) = (from.address, to.address);
-            // SAFETY: the buffers are dense, of the sizes that the collective's shapes give, and are
-            // left alone until the transfer is awaited.
-            api.check(unsafe {
-                match collective.kind {
-                    CollectiveKind::AllToAll => {
-                        let count = count / collective.group.size;
-                        let calls = (0..collective.group.size).flat_map(|peer| {
-                            [(api.ncclSend, from), (api.ncclRecv, to)].map(|(call, buffer)| {
-                                let chunk = buffer + (peer * count * width) as u64;
-                                call(chunk, count, dtype, peer as c_int, communicator, stream)
-                            })
-                        });
-                        calls.into_iter().find(|&status| status != 0).unwrap_or(0)
-                    }
-                    CollectiveKind::AllGather => {
-                        (api.ncclAllGather)(from, to, count, dtype, communicator, stream)
-                    }
-                    CollectiveKind::AllReduce(reduce) => {
-                        let op = match reduce {
-                            Reduce::Sum => ncclRedOp_t::ncclSum,
-                            Reduce::Max => ncclRedOp_t::ncclMax,
-                        };
-                        (api.ncclAllReduce)(from, to, count, dtype, op, communicator, stream)
-                    }
-                    CollectiveKind::ReduceScatter => (api.ncclReduceScatter)(
-                        from,
-                        to,
-                        count,
-                        dtype,
-                        ncclRedOp_t::ncclSum,
-                        communicator,
-                        stream,
-                    ),
-                }
-            })
-        };
+        let api = &self.api;
+        // SAFETY: the layout gives collectives dense buffers, and keeps them until they are awaited.
+        let start =
+            |(call, communicator)| unsafe { api.enqueue(call, communicator, stream as Stream) };
         // SAFETY: the group that this opens is closed below, whatever happens between.
         api.check(unsafe { (api.ncclGroupStart)() })?;
         let started = calls.iter().zip(communicators).try_for_each(start);

@@ -1,12 +1,17 @@
 //! The GPU backend: compiles programs, binds them to addresses and runs them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
+use serde::{Deserialize, Serialize};
 
 use super::{
-    bound::{BoundProgram, MAX_CUDA_GRAPHS},
+    attention::RaggedMasks,
+    bound::BoundProgram,
     executable::{GpuExecutable, LoweredProgram, LoweringContext},
     layout::Addresses,
     lazy_zero_grad,
@@ -19,15 +24,20 @@ use crate::{
     },
     kernels::cuda::{Driver, GpuProperties},
 };
-use ft_graph::{Feeds, Graph, Input, Shape, passes::PackedWeight};
+use ft_graph::{Feeds, Graph, Input, Shape, Value, passes::PackedWeight};
 
 /// Device memory left free for CUDA graphs, and for kernels and buffers that libraries load lazily.
 const RESERVE: usize = 2 << 30;
+/// The most programs that keep their CUDA graphs, and the most graphs between them. A graph takes device
+/// memory for every launch in it, and a run may meet any number of micro-batch sizes.
+pub(super) const MAX_BOUND_PROGRAMS: usize = 32;
+const MAX_CUDA_GRAPHS: usize = 2048;
 
 pub struct Gpu<D: Driver> {
-    /// Declared before `driver` so that it is dropped first: a CUDA graph must not outlive the NCCL
-    /// communicators that it uses.
-    pub(super) programs: Vec<CompiledProgram<D>>,
+    programs: Vec<CompiledProgram>,
+    /// Declared before `driver` so that it is dropped first: a CUDA graph must not outlive the kernels
+    /// that it launches.
+    pub(super) bound: HashMap<Form, BoundProgram<D>>,
     pub(super) store: DeviceStore,
     /// The working memory on the device. All programs share it, since only one runs at a time.
     arena: Option<Tensor>,
@@ -35,6 +45,8 @@ pub struct Gpu<D: Driver> {
     pinned: (u64, usize),
     /// The names of the ops whose kernels failed the self-test, and which run as plain Candle ops.
     pub(super) disabled_ops: BTreeSet<String>,
+    /// Whether attention runs through cuDNN where the mask allows.
+    pub(super) uses_cudnn: bool,
     /// The ops whose fallback to plain Candle ops has been logged, so that each is logged once.
     pub(super) reported: BTreeSet<String>,
     /// The number of runs of any program so far, which is the clock for evicting CUDA graphs.
@@ -43,17 +55,39 @@ pub struct Gpu<D: Driver> {
     pub(super) driver: D,
 }
 
-pub(super) struct CompiledProgram<D: Driver> {
+/// The result of the self-test.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SelfTestReport {
+    /// The ops whose kernels disagreed with the reference backend.
+    pub failed_ops: BTreeSet<String>,
+    /// Whether cuDNN's attention was wrong, failed to run, or gave other bits the second time.
+    pub cudnn_failed: bool,
+    /// Whether results are wrong even with those kernels disabled, so that the tuned backend is
+    /// unusable.
+    pub is_unusable: bool,
+}
+
+struct CompiledProgram {
     executable: GpuExecutable,
-    /// The program's two forms: one adds to the gradients, and one overwrites lazily zeroed
-    /// gradients.
-    pub bound: [Option<BoundProgram<D>>; 2],
+    /// The feeds that hold the masks of the attention nodes that cuDNN may run.
+    spans: Vec<Value>,
+}
+
+/// One of the ways in which a program runs, each of which has its own steps and CUDA graphs.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Form {
+    pub program: usize,
+    /// Whether it overwrites lazily zeroed gradients, rather than adding to them.
+    overwrites_gradients: bool,
+    uses_cudnn: bool,
 }
 
 impl<D: Driver> Gpu<D> {
     pub fn new(driver: D, rank: usize) -> Self {
         Self {
             programs: Vec::new(),
+            bound: HashMap::new(),
+            uses_cudnn: driver.has_cudnn(),
             store: DeviceStore::default(),
             arena: None,
             pinned: (0, 0),
@@ -65,12 +99,17 @@ impl<D: Driver> Gpu<D> {
         }
     }
 
-    /// Runs these ops as plain Candle ops from here on, and warns that their kernels are wrong.
-    pub fn disable_kernels(&mut self, ops: &BTreeSet<String>) {
-        self.disabled_ops.clone_from(ops);
-        for op in ops {
+    /// Stops using what failed the self-test, and warns of it.
+    pub fn disable_kernels(&mut self, report: &SelfTestReport) {
+        self.disabled_ops.clone_from(&report.failed_ops);
+        self.uses_cudnn &= !report.cudnn_failed;
+        let kernels = report
+            .failed_ops
+            .iter()
+            .map(|op| format!("the kernel for {op}"));
+        for culprit in kernels.chain(report.cudnn_failed.then(|| "cuDNN's attention".into())) {
             log::warn!(
-                "the kernel for {op} disagrees with the reference backend on this {}, so it will not be used. `ft doctor` shows how",
+                "{culprit} failed its check on this {}, so it will not be used. `ft doctor` shows how",
                 self.driver.chip().name
             );
         }
@@ -78,7 +117,7 @@ impl<D: Driver> Gpu<D> {
 
     /// Drops all programs, state and working memory.
     pub(super) fn clear(&mut self) {
-        (self.programs, self.store, self.arena) = Default::default();
+        (self.programs, self.bound, self.store, self.arena) = Default::default();
         self.reported.clear();
     }
 
@@ -143,29 +182,27 @@ impl<D: Driver> Gpu<D> {
         Ok(overwrites_gradients)
     }
 
-    /// Makes room for one more CUDA graph by dropping the least recently used. The choice depends
-    /// only on the order of runs, since NCCL needs all ranks to capture and replay a collective
-    /// together.
-    fn evict(&mut self) {
-        let slots = self.programs.iter_mut().flat_map(|it| &mut it.bound);
-        let filled = Vec::from_iter(slots.filter(|slot| slot.is_some()));
-        if filled.len() >= MAX_CUDA_GRAPHS {
-            let oldest =
-                (filled.into_iter()).min_by_key(|slot| slot.as_ref().map(|it| it.last_run));
-            drop(oldest.and_then(Option::take));
+    /// Makes room for one more bound program with this many CUDA graphs, by dropping the least recently
+    /// used.
+    fn evict(&mut self, graphs: usize) {
+        while let Some((&oldest, _)) = self.bound.iter().min_by_key(|(_, it)| it.last_run) {
+            let kept: usize = self.bound.values().map(|it| it.pieces.cuda_graphs()).sum();
+            if self.bound.len() < MAX_BOUND_PROGRAMS && kept + graphs <= MAX_CUDA_GRAPHS {
+                break;
+            }
+            self.bound.remove(&oldest);
         }
     }
 
-    fn bind(&mut self, program: Program, overwrites_gradients: bool) -> Result<BoundProgram<D>> {
-        self.evict();
-        let executable = &self.programs[program.0].executable;
+    fn bind(&mut self, form: Form) -> Result<BoundProgram<D>> {
+        let executable = &self.programs[form.program].executable;
         for packed in &executable.prepared.packed_weights {
             self.store.pack(&mut self.driver, packed)?;
         }
         let (layout, scratch) = (&executable.layout, self.dry_run(executable).scratch_bytes);
         self.reserve(layout.device_bytes + scratch, layout.host_bytes)?;
 
-        let executable = &self.programs[program.0].executable;
+        let executable = &self.programs[form.program].executable;
         let (graph, mut state) = (executable.graph(), Vec::new());
         for input in &graph.state {
             let held = self.store.get(&input.name);
@@ -183,16 +220,20 @@ impl<D: Driver> Gpu<D> {
         let bf16_copy = |input: &Input| Some((input.value, self.store.bf16_copy(&input.name)?));
         (context.bf16_copies, context.overwrites_gradients) = (
             graph.state.iter().filter_map(bf16_copy).collect(),
-            overwrites_gradients,
+            form.overwrites_gradients,
         );
         let lowered = executable.lower(&context);
 
-        Ok(BoundProgram::new(
+        let generation = self.store.generation;
+        let bound = BoundProgram::new(
             graph,
             lowered,
             context.addresses,
-            self.store.generation,
-        ))
+            generation,
+            form.uses_cudnn,
+        );
+        self.evict(bound.pieces.cuda_graphs());
+        Ok(bound)
     }
 }
 
@@ -294,31 +335,48 @@ impl<D: Driver> Backend for Gpu<D> {
             executable.layout.device_bytes + lowered.scratch_bytes,
             executable.layout.host_bytes,
         )?;
+        let candidates = lowered.groups.iter().filter_map(|group| group.cudnn);
         self.programs.push(CompiledProgram {
             executable,
-            bound: [None, None],
+            spans: candidates.map(|candidate| candidate.spans).collect(),
         });
         Ok(Program(self.programs.len() - 1))
     }
 
     fn run(&mut self, program: Program, feeds: &Feeds, probe: Probe) -> Result<Vec<Tensor>> {
-        let overwrites_gradients = self.prepare_gradients(program)?;
-        let kept = self.programs[program.0].bound[usize::from(overwrites_gradients)].take();
+        let CompiledProgram { executable, spans } = &self.programs[program.0];
+        let masks = match self.uses_cudnn {
+            true => RaggedMasks::of(executable.graph(), spans, feeds)?,
+            false => RaggedMasks::default(),
+        };
+        let form = Form {
+            program: program.0,
+            overwrites_gradients: self.prepare_gradients(program)?,
+            uses_cudnn: !masks.is_empty(),
+        };
+        let kept = self.bound.remove(&form);
         let current = kept.filter(|bound| bound.generation == self.store.generation);
-        let mut bound = current.map_or_else(|| self.bind(program, overwrites_gradients), Ok)?;
+        let mut bound = current.map_or_else(|| self.bind(form), Ok)?;
         self.runs += 1;
         bound.last_run = self.runs;
-        let CompiledProgram {
-            executable,
-            bound: kept,
-        } = &mut self.programs[program.0];
-        let bound = kept[usize::from(overwrites_gradients)].insert(bound);
+        let bound = self.bound.entry(form).or_insert(bound);
         self.store.refresh(&mut self.driver)?;
-        bound.run(&mut self.driver, executable, &mut self.store, feeds, probe)
+        let executable = &self.programs[program.0].executable;
+        bound.run(
+            &mut self.driver,
+            executable,
+            &mut self.store,
+            (feeds, &masks),
+            probe,
+        )
     }
 
     fn finish(&self) -> Result<()> {
         self.driver.finish()
+    }
+
+    fn collective_wait(&self) -> Option<Duration> {
+        self.driver.collective_wait()
     }
 }
 

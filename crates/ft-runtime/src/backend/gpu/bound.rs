@@ -1,4 +1,4 @@
-//! A program bound to addresses: its steps for the state's current location, and their CUDA graph.
+//! A program bound to addresses: its steps for the state's current location, and their CUDA graphs.
 
 use std::collections::HashSet;
 
@@ -6,20 +6,18 @@ use anyhow::Result;
 use candle_core::Tensor;
 
 use super::{
+    attention::RaggedMasks,
     executable::{GpuExecutable, LoweredProgram, StepGroup},
     inspect::{self, fetch},
     layout::Addresses,
+    piecewise::Pieces,
     store::DeviceStore,
 };
 use crate::{
     backend::{Probe, check_input, native::CpuBuffer},
-    kernels::cuda::{Driver, Step},
+    kernels::cuda::Driver,
 };
 use ft_graph::{Feeds, Graph, Input, Value};
-
-/// The most CUDA graphs that are kept. Each takes device memory for every launch in it, and a run
-/// may meet any number of micro-batch sizes.
-pub const MAX_CUDA_GRAPHS: usize = 32;
 
 pub struct BoundProgram<D: Driver> {
     /// The store's generation when the program was bound. In a later one, the addresses may be
@@ -31,8 +29,7 @@ pub struct BoundProgram<D: Driver> {
     groups: Vec<StepGroup>,
     /// The state that the program writes, each with whether it also writes that state's bf16 copy.
     written: Vec<(Input, bool)>,
-    has_run: bool,
-    recording: Option<D::Recording>,
+    pub pieces: Pieces<D>,
 }
 
 impl<D: Driver> BoundProgram<D> {
@@ -41,6 +38,7 @@ impl<D: Driver> BoundProgram<D> {
         lowered: LoweredProgram,
         addresses: Addresses,
         generation: usize,
+        uses_cudnn: bool,
     ) -> Self {
         let updated: HashSet<Value> = graph.updates.iter().map(|&(state, _)| state).collect();
         let written = (graph.state.iter())
@@ -56,10 +54,9 @@ impl<D: Driver> BoundProgram<D> {
             generation,
             last_run: 0,
             addresses,
+            pieces: Pieces::new(&lowered.groups, uses_cudnn),
             groups: lowered.groups,
             written,
-            has_run: false,
-            recording: None,
         }
     }
 
@@ -68,13 +65,22 @@ impl<D: Driver> BoundProgram<D> {
         driver: &mut D,
         executable: &GpuExecutable,
         store: &mut DeviceStore,
-        feeds: &Feeds,
+        (feeds, masks): (&Feeds, &RaggedMasks),
         probe: Probe,
     ) -> Result<Vec<Tensor>> {
         self.feed(driver, executable, feeds)?;
         let ran = match probe {
-            Probe::None if !self.groups.iter().any(|group| group.falls_back) => self.launch(driver),
-            probe => inspect::run(driver, executable, &self.addresses, &self.groups, probe),
+            Probe::None if !self.groups.iter().any(|group| group.falls_back) => {
+                self.pieces.launch(driver, &self.groups, masks)
+            }
+            probe => inspect::run(
+                driver,
+                executable,
+                &self.addresses,
+                &self.groups,
+                masks,
+                probe,
+            ),
         };
         for (Input { name, value }, with_bf16_copy) in &self.written {
             store.mark_written(name, *with_bf16_copy);
@@ -103,20 +109,5 @@ impl<D: Driver> BoundProgram<D> {
         } else {
             driver.upload(&bytes, self.addresses.device)
         }
-    }
-
-    /// Issues the steps directly on the first run, which also loads kernels and plans matmuls and
-    /// so cannot be captured. The second run captures a CUDA graph, and it and all later runs
-    /// replay that.
-    fn launch(&mut self, driver: &mut D) -> Result<()> {
-        let mut runs = self.groups.iter().map(|group| &group.steps[..]);
-        if !std::mem::replace(&mut self.has_run, true) {
-            return runs.try_for_each(|steps| driver.issue(steps));
-        }
-        let recording = match &mut self.recording {
-            Some(recording) => recording,
-            none => none.insert(driver.record(&runs.flatten().cloned().collect::<Vec<Step>>())?),
-        };
-        driver.replay(recording)
     }
 }

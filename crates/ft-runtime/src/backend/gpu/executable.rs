@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 
 use super::{
+    attention::{CudnnCandidate, RaggedMasks},
     layout::{Addresses, ArenaLayout},
     lazy_zero_grad::LazyZeros,
     lower::PlacedNode,
@@ -12,9 +13,9 @@ use super::{
     prepare::{PreparedGraph, is_lm_head, prepare},
 };
 use crate::kernels::cuda::{
-    CollectiveCall, GpuProperties, Memcpy, Step, Steps, Transfer, View, elementwise,
+    CollectiveCall, Driver, GpuProperties, Memcpy, Step, Steps, Transfer, View, elementwise,
 };
-use ft_graph::{Graph, Node, Op, Primitive, Value};
+use ft_graph::{CollectiveKind, Graph, Node, Op, Primitive, Value};
 
 /// A program that is prepared and laid out, but not yet tied to addresses.
 pub struct GpuExecutable {
@@ -44,6 +45,21 @@ pub struct StepGroup {
     pub steps: Vec<Step>,
     /// Whether the node must run as plain Candle ops, after the steps.
     pub falls_back: bool,
+    pub cudnn: Option<CudnnCandidate>,
+}
+
+impl StepGroup {
+    /// The steps for a run with these masks: cuDNN's if it can run the node, and else the group's own.
+    pub fn steps_for(&self, driver: &mut impl Driver, masks: &RaggedMasks) -> Vec<Step> {
+        let Some(fused) = self.cudnn.and_then(|it| it.steps(driver, masks)) else {
+            return self.steps.clone();
+        };
+        let awaits = self
+            .steps
+            .iter()
+            .filter(|step| matches!(step, Step::Await(_)));
+        awaits.cloned().chain(fused).collect()
+    }
 }
 
 #[derive(Default)]
@@ -105,11 +121,17 @@ impl GpuExecutable {
             } else {
                 falls_back = first.lower(&mut steps).is_none();
             }
-            lowered.scratch_bytes = lowered.scratch_bytes.max(steps.scratch_bytes);
+            // Memory is planned for cuDNN whether or not it is installed, so that `ft plan` need not know.
+            let cudnn = CudnnCandidate::of(first, context.chip, scratch).filter(|_| !falls_back);
+            let scratch_bytes = cudnn
+                .map_or(0, |it| it.fused.scratch_bytes)
+                .max(steps.scratch_bytes);
+            lowered.scratch_bytes = lowered.scratch_bytes.max(scratch_bytes);
             lowered.groups.push(StepGroup {
                 node: Some(batch[0].0),
                 steps: steps.list,
                 falls_back,
+                cudnn,
             });
             position += if falls_back { 1 } else { batch.len() };
         }
@@ -127,18 +149,22 @@ impl GpuExecutable {
             node: None,
             steps: steps.list,
             falls_back: false,
+            cudnn: None,
         });
         lowered
     }
 
     /// How many nodes from position `start` on share one launch. These are optimiser updates that
     /// differ only in their tensors and weight decay, or independent collectives of one process
-    /// group.
+    /// group. All-to-alls are point-to-point calls, which are kept apart from the other kinds.
     fn batch_at(&self, start: usize, pending: &[(usize, usize)]) -> usize {
         let working = &self.layout.working;
         let node = |position: usize| &self.graph().nodes[working[position].0];
         let group = |node: &Node| match node.op {
-            Op::Primitive(Primitive::Collective(collective)) => Some(collective.group),
+            Op::Primitive(Primitive::Collective(collective)) => Some((
+                collective.group,
+                collective.kind == CollectiveKind::AllToAll,
+            )),
             _ => None,
         };
         let kind = |position| (optimizer::batch_key(node(position)), group(node(position)));

@@ -5,6 +5,7 @@ use anyhow::{Context, Result};
 use candle_core::Tensor;
 
 use super::{
+    attention::RaggedMasks,
     executable::{GpuExecutable, StepGroup},
     layout::{Addresses, dense_view},
     store::{allocate, issue_steps},
@@ -20,21 +21,23 @@ pub fn run(
     executable: &GpuExecutable,
     addresses: &Addresses,
     groups: &[StepGroup],
+    masks: &RaggedMasks,
     mut probe: Probe,
 ) -> Result<()> {
     let graph = executable.graph();
     let node_of = |group: &StepGroup| group.node.map(|node| &graph.nodes[node]);
     let mut check = NonFiniteCheck::default();
     for groups in groups.split_inclusive(|group| group.falls_back) {
+        let steps = Vec::from_iter(groups.iter().map(|group| group.steps_for(driver, masks)));
         if let Probe::Timing(record) = &mut probe {
-            let runs: Vec<&[Step]> = groups.iter().map(|group| &group.steps[..]).collect();
+            let runs: Vec<&[Step]> = steps.iter().map(Vec::as_slice).collect();
             for (group, time) in groups.iter().zip(driver.time(&runs)?) {
                 node_of(group).inspect(|node| record(graph, node, time));
             }
         }
-        for group in groups {
+        for (group, steps) in groups.iter().zip(&steps) {
             if !matches!(probe, Probe::Timing(_)) {
-                driver.issue(&group.steps)?;
+                driver.issue(steps)?;
             }
             let Some(node) = node_of(group) else { continue };
             if group.falls_back {

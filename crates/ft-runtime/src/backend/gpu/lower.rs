@@ -19,8 +19,8 @@ use crate::kernels::cuda::{
 use ft_graph::{
     Backward, Binary, Compare, Composite, Graph, Node, Op, Primitive, Reduce, Shape, Unary,
     ops::{
-        Attention, Dropout, EmbeddingLookup, FusedMatmul, Glu, LinearCrossEntropy, Pool,
-        QuantizeWeight, RmsNormAdd, RmsNormRope, StepOperands, VocabParallelLogProbs,
+        Dropout, EmbeddingLookup, FusedMatmul, Glu, LinearCrossEntropy, Pool, QuantizeWeight,
+        RmsNormAdd, RmsNormRope, StepOperands, VocabParallelLogProbs,
     },
 };
 
@@ -45,6 +45,35 @@ impl PlacedNode<'_> {
             Op::Composite(op) => self.forward(op, steps),
             Op::Backward(op) => self.backward(op, steps),
         }
+    }
+
+    /// If the node is attention or its backward op, the operands and, for the backward op, the gradients.
+    pub fn attention(&self) -> Option<(attention::Attention, Option<[View; 4]>)> {
+        let &Composite::Attention(op) = self.node.op.composite()? else {
+            return None;
+        };
+        let (x, y, gradients) = match &self.node.op {
+            Op::Backward(backward) => {
+                let (all, y) = (backward.split(&self.x), &self.y);
+                (
+                    all.inputs,
+                    all.outputs,
+                    Some([*all.cotangent, y[0], y[1], y[2]]),
+                )
+            }
+            _ => (&self.x[..], &self.y[..], None),
+        };
+        let (&[q, k, v, spans], &[out, lse]) = (x.first_chunk()?, y.first_chunk()?);
+        let operands = attention::Attention {
+            op,
+            q,
+            k,
+            v,
+            spans,
+            out,
+            lse,
+        };
+        (op.head_dim <= MAX_HEAD_DIM).then_some((operands, gradients))
     }
 
     fn shape(&self, input: usize) -> &Shape {
@@ -187,7 +216,7 @@ impl PlacedNode<'_> {
             Composite::Activation(function) | Composite::Glu(Glu(function)) => {
                 elementwise::activation(steps, function, x, y[0], &[])
             }
-            Composite::Attention(op) => attention::forward(steps, attention(op, x, y)?),
+            Composite::Attention(_) => attention::forward(steps, self.attention()?.0),
             Composite::LinearCrossEntropy(op) => {
                 let head = head(op, x, steps);
                 linear_cross_entropy::loss(steps, head, None, [y[0], y[1]]);
@@ -283,11 +312,10 @@ impl PlacedNode<'_> {
             Composite::Activation(function) | Composite::Glu(Glu(function)) => {
                 elementwise::activation(steps, function, x, dy, y)
             }
-            Composite::Attention(op) => attention::backward(
-                steps,
-                attention(op, x, all.outputs)?,
-                [dy, y[0], y[1], y[2]],
-            ),
+            Composite::Attention(_) => {
+                let (operands, gradients) = self.attention()?;
+                attention::backward(steps, operands, gradients?)
+            }
             Composite::LinearCrossEntropy(op) => {
                 let head = head(op, x, steps);
                 linear_cross_entropy::loss(steps, head, head_gradients(), *y.last_chunk()?);
@@ -424,18 +452,6 @@ fn norm(op: &Composite, x: &[View]) -> Option<Norm> {
         rotation,
     };
     norm.fits_a_block().then_some(norm)
-}
-
-fn attention(op: Attention, x: &[View], y: &[View]) -> Option<attention::Attention> {
-    (op.head_dim <= MAX_HEAD_DIM).then_some(attention::Attention {
-        op,
-        q: x[0],
-        k: x[1],
-        v: x[2],
-        spans: x[3],
-        out: y[0],
-        lse: y[1],
-    })
 }
 
 /// `x`, or a copy of it in scratch memory if it has another dtype.

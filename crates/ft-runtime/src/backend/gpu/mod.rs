@@ -2,8 +2,9 @@
 //!
 //! A graph is rewritten for the kernels (`prepare`), laid out in memory (`layout`) and lowered to a
 //! list of steps (`executable`). A program's first run issues the steps one by one, and later runs
-//! replay them as a CUDA graph. Runs are asynchronous: none waits for the device.
+//! replay them as CUDA graphs (`piecewise`). Runs are asynchronous: none waits for the device.
 
+mod attention;
 mod backend;
 mod bound;
 mod executable;
@@ -12,6 +13,7 @@ mod layout;
 mod lazy_zero_grad;
 mod lower;
 mod optimizer;
+mod piecewise;
 mod prepare;
 mod recurrent;
 mod self_test;
@@ -19,5 +21,5 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-pub use backend::{Gpu, untuned, workspace_bytes};
-pub use self_test::{SelfTestReport, self_test};
+pub use backend::{Gpu, SelfTestReport, untuned, workspace_bytes};
+pub use self_test::self_test;

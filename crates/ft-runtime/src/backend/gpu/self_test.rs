@@ -4,11 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::{Error, Result};
 use candle_core::DType;
-use serde::{Deserialize, Serialize};
 
-use super::{Gpu, executable::GpuExecutable};
+use super::{Gpu, SelfTestReport, executable::GpuExecutable};
 use crate::{
-    backend::harness::{Case, Disagreement},
+    backend::harness::{Case, Disagreement, RAGGED_ATTENTION, RAGGED_TRIALS},
     kernels::cuda::Driver,
 };
 
@@ -16,19 +15,9 @@ use crate::{
 /// kernel.
 pub const TRIALS: u64 = 4;
 
-/// The result of the self-test.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SelfTestReport {
-    /// The ops whose kernels disagreed with the reference backend.
-    pub failed_ops: BTreeSet<String>,
-    /// Whether results are wrong even with those kernels disabled, so that the tuned backend is
-    /// unusable.
-    pub is_unusable: bool,
-}
-
 /// Runs the cases, which must come simplest first, and disables the kernels that are wrong.
 /// When a case fails, its ops that no earlier case has passed are disabled. If it still fails,
-/// all its ops are.
+/// all its ops are. cuDNN is checked last and on its own, so that neither hides a fault of the other.
 pub fn self_test(
     gpu: &mut Gpu<impl Driver>,
     cases: impl Iterator<Item = Case>,
@@ -36,6 +25,7 @@ pub fn self_test(
     let (mut passed, mut is_unusable) = (BTreeSet::new(), false);
     let trials = cases.flat_map(|case| [DType::F32, DType::BF16].map(|dtype| (case, dtype)));
     let mut ops_of_case = BTreeSet::new();
+    let has_cudnn = std::mem::take(&mut gpu.uses_cudnn);
     for (case, dtype) in trials {
         for seed in 0..TRIALS {
             let ops = ops_in(case, dtype, seed)?;
@@ -70,10 +60,24 @@ pub fn self_test(
             passed.append(&mut ops_of_case);
         }
     }
+    gpu.uses_cudnn = has_cudnn;
+    let cudnn_failed = has_cudnn
+        && check_cudnn(gpu)
+            .inspect_err(|error| log::debug!("{error:#}"))
+            .is_err();
+    gpu.uses_cudnn &= !cudnn_failed;
     gpu.clear();
     Ok(SelfTestReport {
+        cudnn_failed,
         failed_ops: gpu.disabled_ops.clone(),
         is_unusable,
+    })
+}
+
+fn check_cudnn(gpu: &mut Gpu<impl Driver>) -> Result<()> {
+    (0..RAGGED_TRIALS).try_for_each(|seed| {
+        RAGGED_ATTENTION.check(gpu, DType::BF16, seed)?;
+        RAGGED_ATTENTION.check_repeats(gpu, DType::BF16, seed)
     })
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
-use super::trial::Trial;
+use super::trial::{SPANS, Trial};
 use crate::backend::{Backend, Probe, Reference};
 use ft_graph::{Feeds, Graph};
 
@@ -79,6 +79,22 @@ impl Case {
         }
         Ok(worst)
     }
+
+    /// Fails unless several runs of one trial give the same bits.
+    pub fn check_repeats(self, backend: &mut dyn Backend, dtype: DType, seed: u64) -> Result<()> {
+        let (graph, state) = self.trial(dtype, seed)?;
+        let first = run(backend, &graph, &state)?;
+        for _ in 0..2 {
+            for (first, again) in first.iter().zip(run(backend, &graph, &state)?) {
+                let message = format!(
+                    "{} does not repeat bit for bit, with seed {seed}",
+                    self.name
+                );
+                ensure!(relative_error(first, &again)? == 0.0, Disagreement(message));
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Runs a graph, and returns its outputs followed by all its state.
@@ -91,8 +107,10 @@ pub(super) fn run(
         backend.put(name, tensor.copy()?)?;
     }
     let program = backend.compile(graph.clone())?;
+    let spans = state.iter().filter(|(name, _)| name == SPANS);
+    let feeds = Feeds::from_iter(spans.map(|(_, tensor)| (SPANS, tensor.clone())));
     let outputs = backend
-        .run(program, &Feeds::new(), Probe::None)
+        .run(program, &feeds, Probe::None)
         .context("the trial did not run")?;
     let state = state.iter().map(|(name, _)| backend.get(name));
     outputs.into_iter().map(Ok).chain(state).collect()

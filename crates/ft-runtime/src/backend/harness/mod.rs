@@ -6,10 +6,12 @@ mod case;
 mod cases;
 mod layers;
 mod quantized;
+mod ragged;
 mod recurrent;
 mod trial;
 
 pub use case::{Case, Disagreement};
+pub use ragged::{RAGGED_ATTENTION, RAGGED_TRIALS};
 
 use super::Backend;
 use ft_graph::ops::QuantizedType;
@@ -29,7 +31,8 @@ pub fn accelerator_cases(gpu: &dyn Backend) -> impl Iterator<Item = Case> + use<
     let build = |t: &mut _| quantized::quantized_matmul(t, QuantizedType::Fp8);
     let has_fp8 = gpu.accelerator().is_some_and(|it| it.has_fp8);
     let fp8 = has_fp8.then(|| Case::new("fp8 matmul", build).quantizing());
-    cases::ALL.iter().chain(layers::ALL).copied().chain(fp8)
+    let listed = cases::ALL.iter().chain(layers::ALL).copied();
+    listed.chain([RAGGED_ATTENTION]).chain(fp8)
 }
 
 #[cfg(test)]

@@ -12,6 +12,9 @@ use ft_graph::{
     passes::{Variable, differentiate, fuse},
 };
 
+/// The name of the one input that a trial may feed, rather than store.
+pub const SPANS: &str = "spans";
+
 pub struct Trial {
     pub g: Builder,
     /// The dtype of activations.
@@ -68,6 +71,13 @@ impl Trial {
         let name = format!("input {}", self.state.len());
         let value = self.g.state(&name, Shape::of(&tensor));
         self.state.push((name, tensor));
+        value
+    }
+
+    /// Attention's spans as a feed, which a backend can read on the host.
+    pub fn spans_feed(&mut self, spans: Tensor) -> Value {
+        let value = self.g.feed(SPANS, Shape::of(&spans));
+        self.state.push((SPANS.into(), spans));
         value
     }
 

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_core::{DType, Device, Storage, Tensor};
 use cudarc::driver::{
     CudaContext, CudaEvent, CudaGraph, CudaStream, DevicePtr, PinnedHostSlice, result,
@@ -22,24 +22,29 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::{
-    CollectiveTransport, Driver, GpuProperties, KernelModule, Launch, Memcpy, Step, Transfer,
-    blas::Blas, compiler, nvrtc::Nvrtc, staging::Staging,
+    CollectiveCall, CollectiveTransport, Driver, GpuProperties, KernelModule, Launch, Memcpy, Step,
+    Transfer, View,
+    blas::Blas,
+    compiler,
+    cudnn::{self, Cudnn},
+    nvrtc::Nvrtc,
+    staging::Staging,
+    transfers::{Transfers, between, timestamp},
 };
+use ft_graph::{Collective, CollectiveKind, Mesh};
 
 pub struct Cuda {
+    /// cuDNN, or the reason that it is not used. It is dropped first, while its stream is alive.
+    cudnn: Result<Cudnn>,
     chip: GpuProperties,
     device: Device,
     /// Candle's stream, on which every step but a transfer runs.
     main: Arc<CudaStream>,
-    collective_stream: Arc<CudaStream>,
-    offload_stream: Arc<CudaStream>,
-    transport: Option<Box<dyn CollectiveTransport>>,
+    transfers: Transfers,
     blas: Blas,
     staging: Staging,
     modules: HashMap<KernelModule, sys::CUmodule>,
     kernels: HashMap<(KernelModule, &'static str), sys::CUfunction>,
-    /// The completion event of each transfer that has not been awaited yet.
-    transfers: HashMap<usize, CudaEvent>,
     host_memory: Option<PinnedHostSlice<u8>>,
 }
 
@@ -92,7 +97,7 @@ impl Cuda {
     }
 
     /// Opens a GPU and loads the kernels, compiling any that are not in the cache.
-    pub fn new(ordinal: usize) -> Result<Self> {
+    pub fn new(ordinal: usize, wants_cudnn: bool) -> Result<Self> {
         let (device, chip) = Self::open(ordinal)?;
         let main = device.as_cuda_device()?.cuda_stream();
         let compile = |module| Ok((module, compiler::cubin(module, chip.capability)?));
@@ -108,15 +113,15 @@ impl Cuda {
         };
         Ok(Self {
             modules: cubins.into_iter().map(load).collect::<Result<_>>()?,
-            // Collectives get a higher priority. Otherwise one would queue behind a matmul's blocks, and
-            // stall the other ranks.
-            collective_stream: main.context().new_stream_with_priority(-1)?,
-            offload_stream: main.context().new_stream()?,
-            transport: None,
+            cudnn: match (wants_cudnn, cudnn::is_supported(&chip)) {
+                (true, true) => Cudnn::new(main.cu_stream().cast()),
+                (true, false) => Err(anyhow!("it is used only on Hopper and Blackwell")),
+                (false, _) => Err(anyhow!("cudnn=false")),
+            },
+            transfers: Transfers::new(main.clone())?,
             blas: Blas::new(main.clone())?,
             staging: Staging::new(&main)?,
             kernels: HashMap::new(),
-            transfers: HashMap::new(),
             host_memory: None,
             chip,
             device,
@@ -124,14 +129,33 @@ impl Cuda {
         })
     }
 
-    /// Attaches the transport that runs collectives.
-    pub fn with_transport(mut self, transport: Box<dyn CollectiveTransport>) -> Self {
-        self.transport = Some(transport);
-        self
+    /// Attaches the transport that runs the collectives of this mesh. Every rank must call it.
+    pub fn connect(&mut self, transport: Box<dyn CollectiveTransport>, mesh: Mesh) -> Result<()> {
+        self.transfers.transport = Some(transport);
+        // NCCL allocates the buffers of an all-to-all only at the first one. So one is run now on each
+        // group that may need it, before memory is planned.
+        for group in (mesh.groups().into_iter()).filter(|&group| mesh.crosses_nodes(group)) {
+            let buffers = Tensor::zeros((2, group.size), DType::F32, &self.device)?;
+            let rows = View::dense(self.address(&buffers)?, DType::F32, 2, group.size);
+            let kind = CollectiveKind::AllToAll;
+            let call = CollectiveCall {
+                collective: Collective { kind, group },
+                from: rows.slice_rows(0..1),
+                to: rows.slice_rows(1..2),
+            };
+            self.issue(&[Step::Start(0, Transfer::Ranks(vec![call])), Step::Await(0)])?;
+            self.finish()?;
+        }
+        Ok(())
     }
 
-    /// The versions of the driver, NVRTC and cuBLASLt, on which results may depend.
-    pub fn libraries() -> Result<String> {
+    /// cuDNN's version, or the reason that it is not used.
+    pub fn describe_cudnn(&self) -> String {
+        (self.cudnn.as_ref()).map_or_else(|reason| format!("no cuDNN ({reason:#})"), Cudnn::version)
+    }
+
+    /// The versions of the driver, NVRTC, cuBLASLt and cuDNN, on which results may depend.
+    pub fn libraries(&self) -> Result<String> {
         let ((major, minor), mut driver) = (Nvrtc::LINKED.version()?, 0);
         // SAFETY: `cuDriverGetVersion` writes one integer, and `cublasLtGetVersion` takes no arguments.
         let blas = unsafe {
@@ -139,12 +163,13 @@ impl Cuda {
             cudarc::cublaslt::sys::cublasLtGetVersion()
         };
         Ok(format!(
-            "a driver for CUDA {}.{}, NVRTC {major}.{minor}, cuBLASLt {}.{}.{}",
+            "a driver for CUDA {}.{}, NVRTC {major}.{minor}, cuBLASLt {}.{}.{}, {}",
             driver / 1000,
             driver % 1000 / 10,
             blas / 10_000,
             blas / 100 % 100,
-            blas % 100
+            blas % 100,
+            self.describe_cudnn()
         ))
     }
 
@@ -189,39 +214,25 @@ impl Cuda {
             }
             // SAFETY: the backend keeps the matmul's operands alive.
             Step::Matmul(matmul) => unsafe { self.blas.multiply(matmul) }?,
+            Step::Cudnn(call) => {
+                let cudnn = self.cudnn.as_ref().ok().context("cuDNN is not loaded")?;
+                // SAFETY: the backend keeps the call's tensors alive.
+                unsafe { cudnn.execute(call) }.context("cuDNN failed: set cudnn=false")?
+            }
             Step::Memcpy(memcpy) => copy(memcpy, &self.main)?,
             // SAFETY: the backend keeps the view alive, and zeroes only contiguous ones.
             Step::Zero(view) => unsafe {
                 result::memset_d8_async(view.address, 0, view.bytes(view.elements()), stream)
             }?,
-            Step::Start(number, transfer) => {
-                let side = match transfer {
-                    Transfer::Host(_) => &self.offload_stream,
-                    Transfer::Ranks(_) => &self.collective_stream,
-                };
-                side.join(&self.main)?;
-                match (transfer, &mut self.transport) {
-                    (Transfer::Host(memcpy), _) => copy(memcpy, side)?,
-                    (Transfer::Ranks(calls), Some(transport)) => {
-                        transport.start(calls, side.cu_stream().addr())?
-                    }
-                    (Transfer::Ranks(_), None) => bail!("a collective needs other ranks"),
-                }
-                self.transfers.insert(*number, side.record_event(None)?);
-            }
-            Step::Await(number) => self.main.wait(
-                &self
-                    .transfers
-                    .remove(number)
-                    .context("a transfer never started")?,
-            )?,
+            Step::Start(number, transfer) => self.transfers.start(*number, transfer, copy)?,
+            Step::Await(number) => self.transfers.join(*number)?,
         }
         Ok(())
     }
 
     /// Waits for an event. With other ranks it polls, so that a lost rank ends the wait.
     fn wait(&self, event: &CudaEvent) -> Result<()> {
-        match &self.transport {
+        match &self.transfers.transport {
             Some(transport) => transport.wait(&|| Ok(event.try_is_complete()?)),
             None => Ok(event.synchronize()?),
         }
@@ -323,6 +334,15 @@ impl Driver for Cuda {
         Ok(unsafe { result::memcpy_dtoh_sync(bytes, from) }?)
     }
 
+    fn has_cudnn(&self) -> bool {
+        self.cudnn.is_ok()
+    }
+
+    fn prepare(&mut self, call: &cudnn::Call) -> bool {
+        let is_bound = self.main.context().bind_to_thread().is_ok();
+        is_bound && self.cudnn.as_mut().is_ok_and(|cudnn| cudnn.prepare(call))
+    }
+
     fn issue(&mut self, steps: &[Step]) -> Result<()> {
         self.main.context().bind_to_thread()?;
         steps.iter().try_for_each(|step| self.step(step))
@@ -343,26 +363,24 @@ impl Driver for Cuda {
     }
 
     fn time(&mut self, runs: &[&[Step]]) -> Result<Vec<Duration>> {
-        let (main, timing) = (
-            self.main.clone(),
-            Some(sys::CUevent_flags::CU_EVENT_DEFAULT),
-        );
-        let mut marks = vec![main.record_event(timing)?];
+        let mut marks = vec![timestamp(&self.main)?];
         for steps in runs {
             self.issue(steps)?;
-            marks.push(main.record_event(timing)?);
+            marks.push(timestamp(&self.main)?);
         }
         self.finish()?;
-        let between = |[start, end]: &[CudaEvent; 2]| {
-            Ok(Duration::from_secs_f32(start.elapsed_ms(end)? / 1e3))
-        };
         marks.array_windows().map(between).collect()
     }
 
     fn finish(&self) -> Result<()> {
         self.wait(&self.main.record_event(None)?)?;
         // CUDA's memory pool releases freed memory only when the stream itself is synchronised.
-        Ok(self.main.synchronize()?)
+        self.main.synchronize()?;
+        self.transfers.count_waits()
+    }
+
+    fn collective_wait(&self) -> Option<Duration> {
+        self.transfers.waited()
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use candle_core::{Device, Tensor};
 
-use super::{CollectiveCall, GpuProperties, Step};
+use super::{CollectiveCall, GpuProperties, Step, cudnn};
 
 /// Executes steps asynchronously and in order, like a CUDA stream.
 pub trait Driver: Send {
@@ -38,6 +38,11 @@ pub trait Driver: Send {
     /// Copies from the device into `bytes`. Call [`Self::finish`] first.
     fn download(&self, from: u64, bytes: &mut [u8]) -> Result<()>;
 
+    fn has_cudnn(&self) -> bool;
+
+    /// Has cuDNN compile the call's graph, if it is new, and returns whether the call can be issued.
+    fn prepare(&mut self, call: &cudnn::Call) -> bool;
+
     fn issue(&mut self, steps: &[Step]) -> Result<()>;
 
     /// Captures steps without running them. They must have been issued once before, so that their kernels
@@ -51,10 +56,17 @@ pub trait Driver: Send {
 
     /// Waits for all issued steps, and fails if any of them did.
     fn finish(&self) -> Result<()>;
+
+    /// The total time for which finished steps waited for collectives, if there are other ranks.
+    fn collective_wait(&self) -> Option<Duration>;
 }
 
 /// Runs collectives between GPUs, as NCCL does.
 pub trait CollectiveTransport: Send {
+    /// Whether different process groups may use different streams. If not, collectives that overlap
+    /// could deadlock.
+    fn allows_concurrency(&self) -> bool;
+
     /// Starts these collectives as one group on a CUDA stream. A process group's first collective blocks
     /// until all its ranks have joined.
     fn start(&mut self, calls: &[CollectiveCall], stream: usize) -> Result<()>;

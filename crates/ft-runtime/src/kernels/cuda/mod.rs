@@ -1,7 +1,7 @@
 //! Kernels for NVIDIA GPUs, and the steps that launch them.
 //!
 //! The kernels are the CUDA C++ in `source/`, which NVRTC compiles for the GPU at hand on first use. The
-//! functions here turn an op on device addresses into [`Step`]s: launches, cuBLASLt calls and copies, as
+//! functions here turn an op on device addresses into [`Step`]s: launches, library calls and copies, as
 //! plain data. A [`Driver`] executes them, on a GPU or, in tests, on an emulator.
 
 mod arguments;
@@ -13,6 +13,7 @@ pub mod causal_conv;
 mod chip;
 #[cfg(feature = "cuda")]
 mod compiler;
+pub mod cudnn;
 #[cfg(feature = "cuda")]
 mod device;
 mod driver;
@@ -33,6 +34,8 @@ pub mod rows;
 mod staging;
 mod step;
 mod tiling;
+#[cfg(feature = "cuda")]
+mod transfers;
 mod view;
 
 pub use chip::GpuProperties;

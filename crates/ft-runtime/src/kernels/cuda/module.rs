@@ -32,6 +32,7 @@ pub enum KernelModule {
     },
     AttentionTiles(Tiling),
     AttentionWide,
+    Ragged,
     CausalConv,
     GatedDeltaRule {
         aligned_bf16: bool,
@@ -50,6 +51,7 @@ impl KernelModule {
             .collect();
         all.extend([
             Self::AttentionWide,
+            Self::Ragged,
             Self::Elementwise,
             Self::Rows,
             Self::CrossEntropy,
@@ -94,6 +96,7 @@ impl KernelModule {
             Self::AttentionRows { aligned_bf16, .. } => ("attention_rows", aligned_bf16),
             Self::AttentionTiles(_) => ("attention_tiles", true),
             Self::AttentionWide => ("attention_wide", true),
+            Self::Ragged => ("ragged", false),
             Self::CausalConv => ("causal_conv", false),
             Self::GatedDeltaRule { aligned_bf16 } => ("gated_delta_rule", aligned_bf16),
             Self::GatedDeltaRuleBackward { aligned_bf16 } => {

@@ -2,7 +2,7 @@
 
 use candle_core::DType;
 
-use super::{GpuProperties, KernelModule, Matmul, View, arguments::KernelArguments};
+use super::{GpuProperties, KernelModule, Matmul, View, arguments::KernelArguments, cudnn};
 use ft_graph::Collective;
 
 /// One command on a GPU's stream.
@@ -10,6 +10,8 @@ use ft_graph::Collective;
 pub enum Step {
     Launch(Launch),
     Matmul(Matmul),
+    /// A call that [`Driver::prepare`](super::Driver::prepare) has accepted. It cannot be recorded.
+    Cudnn(cudnn::Call),
     Memcpy(Memcpy),
     /// Fills a dense view with zeros.
     Zero(View),
@@ -37,7 +39,8 @@ pub struct Memcpy {
     pub to: View,
 }
 
-/// Work that overlaps with compute: an offload to or from the host, or a group of collectives.
+/// Work that overlaps with compute: an offload to or from the host, or collectives of one process
+/// group. Collectives cannot be recorded.
 #[derive(Clone, Debug)]
 pub enum Transfer {
     Host(Memcpy),

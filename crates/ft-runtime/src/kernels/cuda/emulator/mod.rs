@@ -2,9 +2,11 @@
 //! `machine.cuh`, and computes each matmul from the descriptors that cuBLASLt would be given.
 #![allow(unsafe_code)]
 
+mod cudnn;
+
 use std::{
     cell::RefCell,
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs,
     path::Path,
     process::Command,
@@ -20,7 +22,9 @@ use libloading::Library;
 
 use super::{
     CollectiveCall, Driver, GpuProperties, KernelModule, Launch, Matmul, Memcpy, Step, Transfer,
-    View, matmul::ColumnMajor,
+    View,
+    cudnn::{Call, is_supported},
+    matmul::ColumnMajor,
 };
 use ft_graph::Collective;
 
@@ -45,8 +49,13 @@ pub fn chip(capability: u32) -> GpuProperties {
 pub struct Emulator {
     chip: GpuProperties,
     pub transport: Option<Transport>,
-    /// The name of a kernel whose launches are skipped, to simulate a faulty kernel.
+    /// The name of a kernel whose launches are skipped, to simulate a faulty kernel, or "cuDNN".
     pub sabotaged: Option<&'static str>,
+    /// Which graphs the stand-in for cuDNN accepts.
+    pub cudnn_accepts: fn(&Call) -> bool,
+    pub cudnn_calls: usize,
+    /// The time spent in collectives. None overlaps with anything here.
+    waited: Duration,
     /// The address and size of each copy to the host.
     pub downloads: RefCell<Vec<(u64, usize)>>,
     /// Transfers that have started. Each runs only when it is awaited, the latest moment allowed, which
@@ -61,6 +70,9 @@ impl Emulator {
             chip: chip(capability),
             transport: None,
             sabotaged: None,
+            cudnn_accepts: |_| true,
+            cudnn_calls: 0,
+            waited: Duration::ZERO,
             downloads: RefCell::default(),
             started: HashMap::new(),
             host_memory: Vec::new(),
@@ -313,11 +325,25 @@ impl Driver for Emulator {
         Ok(())
     }
 
+    fn has_cudnn(&self) -> bool {
+        is_supported(&self.chip)
+    }
+
+    fn prepare(&mut self, call: &Call) -> bool {
+        (self.cudnn_accepts)(call)
+    }
+
     fn issue(&mut self, steps: &[Step]) -> Result<()> {
         for step in steps {
             match step {
                 Step::Launch(launch) => self.launch(launch)?,
                 Step::Matmul(matmul) => multiply(matmul)?,
+                Step::Cudnn(_) if self.sabotaged == Some("cuDNN") => {}
+                Step::Cudnn(call) => {
+                    ensure!(self.prepare(call), "cuDNN refused this graph");
+                    self.cudnn_calls += 1;
+                    cudnn::execute(call)?
+                }
                 Step::Memcpy(memcpy) => copy(memcpy),
                 Step::Zero(view) => bytes(*view).fill(0),
                 Step::Start(number, transfer) => {
@@ -329,7 +355,11 @@ impl Driver for Emulator {
                     .context("a transfer never started")?
                 {
                     Transfer::Host(memcpy) => copy(&memcpy),
-                    Transfer::Ranks(calls) => calls.iter().try_for_each(|call| self.call(call))?,
+                    Transfer::Ranks(calls) => {
+                        let started = Instant::now();
+                        calls.iter().try_for_each(|call| self.call(call))?;
+                        self.waited += started.elapsed();
+                    }
                 },
             }
         }
@@ -337,16 +367,29 @@ impl Driver for Emulator {
     }
 
     fn record(&mut self, steps: &[Step]) -> Result<Vec<Step>> {
+        let mut started = HashSet::new();
+        for step in steps {
+            match step {
+                Step::Cudnn(_) | Step::Start(_, Transfer::Ranks(_)) => {
+                    bail!("{step:?} cannot be recorded")
+                }
+                Step::Start(number, _) => _ = started.insert(number),
+                Step::Await(number) => ensure!(
+                    started.remove(number),
+                    "a CUDA graph cannot wait for work outside it"
+                ),
+                _ => {}
+            }
+        }
+        ensure!(
+            started.is_empty(),
+            "a CUDA graph must await every stream that it uses"
+        );
         Ok(steps.to_vec())
     }
 
     fn replay(&mut self, recording: &Vec<Step>) -> Result<()> {
-        self.issue(recording)?;
-        ensure!(
-            self.started.is_empty(),
-            "a CUDA graph must await every stream that it uses"
-        );
-        Ok(())
+        self.issue(recording)
     }
 
     fn time(&mut self, runs: &[&[Step]]) -> Result<Vec<Duration>> {
@@ -359,5 +402,9 @@ impl Driver for Emulator {
 
     fn finish(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn collective_wait(&self) -> Option<Duration> {
+        self.transport.as_ref().map(|_| self.waited)
     }
 }

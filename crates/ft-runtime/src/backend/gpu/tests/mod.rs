@@ -1,5 +1,7 @@
 //! Tests the GPU backend and its kernels' source on an emulated GPU.
 
+mod cudnn;
+
 use std::collections::{BTreeSet, HashSet};
 
 use candle_core::{DType, Device, Tensor};
@@ -20,6 +22,11 @@ const ADAMW: AdamW = AdamW {
 
 fn gpu(capability: u32) -> Gpu<Emulator> {
     Gpu::new(Emulator::new(capability), 0)
+}
+
+/// In how many forms a program is bound.
+fn forms_of(gpu: &Gpu<Emulator>, program: usize) -> usize {
+    gpu.bound.keys().filter(|it| it.program == program).count()
 }
 
 /// `FT_TEST_TRIALS` raises the number of seeds.
@@ -85,6 +92,10 @@ fn the_self_test_launches_every_kernel_in_every_form() {
             .find(|(name, _)| module.text().contains(&format!("\"{name}\"")))
             .unwrap();
         for kernel in definition.captures_iter(source) {
+            // This one is launched only for a run's masks, and the tests of cuDNN need it.
+            if module == KernelModule::Ragged {
+                continue;
+            }
             // On this chip, the tiled kernels run the backward pass of these heads.
             let is_unused = matches!(
                 module,
@@ -123,7 +134,7 @@ fn a_kernel_that_disagrees_is_replaced_by_the_reference() {
         report,
         SelfTestReport {
             failed_ops: ["Dropout".into()].into(),
-            is_unusable: false
+            ..SelfTestReport::default()
         }
     );
     dropout.check(&mut gpu, DType::F32, 9).unwrap();
@@ -294,7 +305,7 @@ fn a_lazily_zeroed_gradient_starts_again_from_zero() {
         assert!(outputs.iter().all(|doubled| largest(doubled) == 0.0));
         assert_eq!(largest(&gpu.get("gradient").unwrap()), expected);
     }
-    assert!(gpu.programs[add.0].bound.iter().all(Option::is_some));
+    assert_eq!(forms_of(&gpu, add.0), 2);
 }
 
 #[test]
@@ -318,7 +329,7 @@ fn a_stacked_weight_is_downloaded_without_the_rest_of_its_stack() {
 #[ignore = "needs g++"]
 fn only_the_most_recently_used_programs_keep_their_graphs() {
     let mut gpu = gpu(90);
-    let programs = Vec::from_iter((0..bound::MAX_CUDA_GRAPHS + 5).map(|number| {
+    let programs = Vec::from_iter((0..backend::MAX_BOUND_PROGRAMS + 5).map(|number| {
         let mut g = Builder::default();
         g.graph.outputs = vec![g.fill(Shape::scalar(), number as f64)];
         gpu.compile(g.graph).unwrap()
@@ -329,7 +340,7 @@ fn only_the_most_recently_used_programs_keep_their_graphs() {
             assert_eq!(outputs[0].to_scalar::<f32>().unwrap(), program.0 as f32);
         }
     }
-    let is_evicted = |&index: &usize| gpu.programs[index].bound.iter().all(Option::is_none);
+    let is_evicted = |&index: &usize| forms_of(&gpu, index) == 0;
     assert_eq!(
         Vec::from_iter((0..programs.len()).filter(is_evicted)),
         [1, 2, 3, 4, 5]
