@@ -24,7 +24,7 @@ pub struct CompileJob<'a> {
 }
 
 impl<'a> CompileJob<'a> {
-    /// `devices` lists the device of each rank. A module with one replica is compiled to be portable to any
+    /// `devices` lists the device of each rank. A module with one partition is compiled to be portable to any
     /// of them.
     pub fn new(
         plugin: &Plugin,
@@ -33,23 +33,27 @@ impl<'a> CompileJob<'a> {
         devices: &[DeviceDescription],
     ) -> Result<Self> {
         let devices = devices
-            .get(..module.replicas)
+            .get(..module.partitions)
             .context("the mesh has more ranks than there are devices")?;
+        let is_shared = devices.len() > 1;
+        let on_device = |device: &DeviceDescription| ComputationDevice {
+            replica_device_ids: vec![device.id],
+        };
         let assignment = DeviceAssignment {
-            replica_count: devices.len() as i32,
-            computation_count: 1,
-            computation_devices: vec![ComputationDevice {
-                replica_device_ids: devices.iter().map(|device| device.id).collect(),
-            }],
+            replica_count: 1,
+            computation_count: devices.len() as i32,
+            computation_devices: devices.iter().map(on_device).collect(),
         };
         let options = CompileOptions {
             executable_build_options: Some(BuildOptions {
                 device_ordinal: -1,
-                num_replicas: devices.len() as i64,
-                num_partitions: 1,
-                device_assignment: (devices.len() > 1).then_some(assignment),
+                num_replicas: 1,
+                num_partitions: devices.len() as i64,
+                use_spmd_partitioning: is_shared,
+                device_assignment: is_shared.then_some(assignment),
+                use_shardy_partitioner: is_shared,
             }),
-            compile_portable_executable: devices.len() == 1,
+            compile_portable_executable: !is_shared,
         };
         let source = ProgramSource {
             stablehlo: &module.text,
@@ -164,8 +168,12 @@ struct BuildOptions {
     num_replicas: i64,
     #[prost(int64, tag = "5")]
     num_partitions: i64,
+    #[prost(bool, tag = "6")]
+    use_spmd_partitioning: bool,
     #[prost(message, optional, tag = "9")]
     device_assignment: Option<DeviceAssignment>,
+    #[prost(bool, tag = "19")]
+    use_shardy_partitioner: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -91,7 +91,9 @@ fn variables(
     is_tpu_host: bool,
     given: impl Fn(&str) -> Option<String>,
 ) -> Vec<(&'static str, String)> {
-    let mut variables = Vec::new();
+    // XLA logs a line for each program that it partitions. JAX hides those lines in the same way.
+    let level = given("TF_CPP_MIN_LOG_LEVEL").unwrap_or("1".into());
+    let mut variables = vec![("TF_CPP_MIN_LOG_LEVEL", level)];
     if !is_tpu_host {
         variables.push(("TPU_SKIP_MDS_QUERY", "1".into()));
     }
@@ -182,9 +184,9 @@ mod tests {
         let skip = ("TPU_SKIP_MDS_QUERY", "1".to_owned());
         let on_tpu = variables(&options, Some("tpu7x"), true, given);
         let flags = "--xla_tpu_use_enhanced_launch_barrier=true --a=true --b=true --a=false";
-        assert_eq!(on_tpu, [("LIBTPU_INIT_ARGS", flags.into())]);
+        assert_eq!(on_tpu[1..], [("LIBTPU_INIT_ARGS", flags.into())]);
         // A program that is compiled ahead of time must have the run's flags.
         let ahead = variables(&options, Some("tpu7x"), false, given);
-        assert_eq!(ahead, [skip, on_tpu[0].clone()]);
+        assert_eq!(ahead, [on_tpu[0].clone(), skip, on_tpu[1].clone()]);
     }
 }

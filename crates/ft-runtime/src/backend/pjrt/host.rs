@@ -39,7 +39,7 @@ pub struct Host {
 }
 
 struct PendingLaunch {
-    replica: usize,
+    partition: usize,
     executable: Arc<LoadedExecutable>,
     arguments: Vec<Arc<DeviceBuffer>>,
     reply: Sender<Result<Started>>,
@@ -148,17 +148,17 @@ impl Host {
         arguments: Vec<Arc<DeviceBuffer>>,
     ) -> Result<Receiver<Result<Started>>> {
         let (reply, started) = mpsc::channel();
-        let (replica, executable) = (executable.replica_on(device)?, executable.clone());
+        let (partition, executable) = (executable.partition_on(device)?, executable.clone());
         let mut pending = lock(&self.pending);
         pending.push(PendingLaunch {
-            replica,
+            partition,
             executable,
             arguments,
             reply,
         });
         if pending.len() == self.devices.len() {
             let mut all = std::mem::take(&mut *pending);
-            all.sort_by_key(|launch| launch.replica);
+            all.sort_by_key(|launch| launch.partition);
             let outcomes: Vec<Result<Started>> = match start(&all) {
                 Ok(started) => started.into_iter().map(Ok).collect(),
                 Err(error) => all.iter().map(|_| Err(anyhow!("{error:#}"))).collect(),

@@ -73,7 +73,7 @@ struct CompiledGraph {
     graph: Graph,
     /// The executable's state arguments, each with whether the program updates it.
     bundles: Vec<(StateBundle, bool)>,
-    /// Whether the program has several replicas, which the host's ranks must launch together.
+    /// Whether the program has several partitions, which the host's ranks must launch together.
     is_shared: bool,
     executable: Arc<LoadedExecutable>,
 }
@@ -116,7 +116,7 @@ impl Pjrt {
         Ok(CompiledGraph {
             graph,
             bundles: module.bundles,
-            is_shared: module.replicas > 1,
+            is_shared: module.partitions > 1,
             executable,
         })
     }

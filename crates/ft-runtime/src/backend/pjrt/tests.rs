@@ -5,7 +5,7 @@ use std::fs;
 use super::*;
 use crate::backend::{Reference, harness};
 use ft_graph::{
-    Builder, Shape, Unary,
+    Builder, CollectiveKind, Primitive, Reduce, Shape, Unary,
     ops::{AdamW, Attention, GatedDeltaRule, LinearCrossEntropy},
     passes::{Variable, differentiate, recompute},
 };
@@ -199,6 +199,79 @@ fn the_logits_never_exist_whole() {
     let [hidden, weight] = [rows, vocabulary].map(|rows| Shape::new(DType::F32, [rows, 64]));
     let bytes = temporary_bytes(op, &[hidden, weight, Shape::new(DType::U32, [rows])]);
     assert!(bytes < rows * vocabulary * 4 / 10, "{bytes}");
+}
+
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn a_head_matches_the_reference_by_rows_and_by_vocabulary() {
+    let mut backend = alone(&PjrtOptions::default());
+    backend.target.most_logits = 2000;
+    let names = ["linear cross-entropy", "vocab-parallel head"];
+    let heads = Vec::from_iter(
+        harness::cases()
+            .iter()
+            .filter(|case| names.contains(&case.name)),
+    );
+    assert_eq!(heads.len(), names.len());
+    for case in heads {
+        for (seed, rows_per_gradient) in (2..8).zip([1, 1, 64, 64, 64, 64]) {
+            backend.target.rows_per_gradient = rows_per_gradient;
+            let dtype = [DType::F32, DType::BF16][seed as usize % 2];
+            case.check(&mut backend, dtype, seed).unwrap();
+        }
+    }
+}
+
+/// Gemma 2's head, whose vocabulary is no multiple of a chunk.
+#[test]
+fn a_large_heads_gradient_is_never_added_to_whole() {
+    let op = LinearCrossEntropy {
+        soft_cap: None,
+        smoothing: 0.0,
+    };
+    let [hidden, weight] = [4480, 257_216].map(|rows| Shape::new(DType::F32, [rows, 2304]));
+    let g = gradients_of(op, &[hidden, weight, Shape::new(DType::U32, [4480])]);
+    let text = stablehlo(&g.graph, "tpu").unwrap();
+    let whole = |op: &str| {
+        let lines = text.lines().filter(|line| line.contains(op));
+        (lines.filter(|line| line.ends_with("(tensor<257216x2304xf32>)"))).count()
+    };
+    assert_eq!((whole(".add\""), whole(".dynamic_update_slice\"")), (0, 2));
+}
+
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn each_rank_is_a_partition_with_its_own_arguments() {
+    use CollectiveKind::*;
+    let mesh = Mesh {
+        data: 2,
+        tensor: 2,
+        ..Mesh::ALONE
+    };
+    let found = World::on_threads(4, |mut world| {
+        let mut backend = open(&PjrtOptions::default(), mesh, 8 << 30, &mut world)?;
+        let mut g = Builder::default();
+        g.graph.mesh = mesh;
+        let tens = g.feed("tens", Shape::scalar());
+        let [units, rank] = [Primitive::Iota(2), Primitive::Rank].map(|op| g.primitive(op, &[]));
+        let [units, rank] = [units, rank].map(|x| g.to_f32(x));
+        let x = g.add(units, tens);
+        let kinds = [AllGather, AllReduce(Reduce::Sum), ReduceScatter, AllToAll];
+        let mut all = kinds
+            .map(|kind| g.collective(kind, mesh.data_group(), x))
+            .to_vec();
+        all.push(g.reshape(rank, &[1]));
+        g.graph.outputs = vec![g.concat(&all, 0)];
+        let program = backend.compile(g.finish()?)?;
+        let tens = Tensor::new(10.0 * world.rank() as f32, &candle_core::Device::Cpu)?;
+        let outputs = backend.run(program, &Feeds::from([("tens", tens)]), Probe::None)?;
+        Ok(outputs[0].to_vec1::<f32>()?)
+    });
+    let [first, _, _, last] = &found.unwrap()[..] else {
+        panic!("there are four ranks")
+    };
+    assert_eq!(first, &[0., 1., 20., 21., 20., 22., 20., 0., 20., 0.]);
+    assert_eq!(last, &[10., 11., 30., 31., 40., 42., 42., 11., 31., 3.]);
 }
 
 #[test]

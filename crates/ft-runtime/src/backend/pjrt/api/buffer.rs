@@ -10,6 +10,7 @@ use super::{
     Client, Device, DeviceEvent,
     ffi::{self, Extensible, Handle, Versioned},
 };
+use crate::backend::pjrt::hlo::buffer_shape;
 use ft_graph::Shape;
 
 pub struct DeviceBuffer {
@@ -33,7 +34,7 @@ impl DeviceBuffer {
             bytes.len() == shape.bytes(),
             "the tensors do not fill {shape}"
         );
-        let dims: Vec<i64> = shape.dims.iter().map(|&length| length as i64).collect();
+        let dims = Vec::from_iter(buffer_shape(shape).dims.iter().map(|&length| length as i64));
         let (client, element) = (device.client.clone(), element_type(shape.dtype)?);
         // SAFETY: the bytes fill the shape, and by default they are read only during the call.
         let made = unsafe {
@@ -60,7 +61,7 @@ impl DeviceBuffer {
     /// Downloads the array, which must have this shape.
     pub fn download(&self, shape: &Shape) -> Result<Tensor> {
         // A TPU chooses its own memory layout and would download in that order, so row-major is requested.
-        let row_major: Vec<i64> = (0..shape.dims.len() as i64).rev().collect();
+        let row_major: Vec<i64> = (0..buffer_shape(shape).dims.len() as i64).rev().collect();
         let layout = Extensible::new(|layout: &mut ffi::Buffer_MemoryLayout| {
             layout.tiled = Versioned::new(|tiled: &mut ffi::Buffer_MemoryLayout_Tiled| {
                 (tiled.minor_to_major, tiled.minor_to_major_size) =

@@ -175,8 +175,8 @@ impl LoadedExecutable {
         })
     }
 
-    /// The index of a device among this host's replicas of the program.
-    pub fn replica_on(&self, device: &Device) -> Result<usize> {
+    /// The index of a device among this host's partitions of the program.
+    pub fn partition_on(&self, device: &Device) -> Result<usize> {
         // SAFETY: the executable is alive, and holds the list.
         let devices = unsafe {
             let args = (self.client.plugin).call(
@@ -188,8 +188,8 @@ impl LoadedExecutable {
         place.context("the program was compiled for other devices")
     }
 
-    /// Launches this host's replicas, each with its own arguments, or a portable program on the one given
-    /// device. Returns each replica's results, and the event that signals that they are ready.
+    /// Launches this host's partitions, each with its own arguments, or a portable program on the one given
+    /// device. Returns each partition's results, and the event that signals that they are ready.
     pub fn start(
         &self,
         arguments: &[&[Arc<DeviceBuffer>]],
@@ -198,7 +198,7 @@ impl LoadedExecutable {
         let count = arguments.first().map_or(0, |list| list.len());
         ensure!(
             arguments.iter().all(|list| list.len() == count),
-            "the replicas' arguments differ"
+            "the partitions' arguments differ"
         );
         let handles =
             |list: &&[Arc<DeviceBuffer>]| list.iter().map(|buffer| buffer.handle).collect();

@@ -10,7 +10,7 @@ use candle_core::DType;
 use half::bf16;
 
 use super::XlaTarget;
-use ft_graph::Shape;
+use ft_graph::{Reduce, Shape};
 
 /// An SSA value of the function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,10 +22,17 @@ impl Display for Ssa {
     }
 }
 
+/// Consecutive indices along an axis.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    pub start: Ssa,
+    pub length: usize,
+}
+
 /// A StableHLO function under construction.
 pub struct HloFunction {
     pub target: XlaTarget,
-    /// The number of replicas that run the function together.
+    /// The number of ranks that run the function together.
     pub ranks: usize,
     shapes: Vec<Shape>,
     /// The values whose element type no dtype names, such as `i1`.
@@ -58,25 +65,20 @@ impl HloFunction {
         }
     }
 
-    /// The text of a module with this as its main function. Each argument comes with the index of the
-    /// result, if any, to which its buffer is donated.
-    pub fn finish(self, arguments: &[(Ssa, Option<usize>)], results: &[Ssa]) -> String {
-        let arguments = list(arguments.iter().map(|&(argument, aliased_result)| {
-            let donation =
-                aliased_result.map(|result| format!(" {{tf.aliasing_output = {result} : i32}}"));
-            format!(
-                "{argument}: {}{}",
-                self.types(&[argument]),
-                donation.unwrap_or_default()
-            )
-        }));
-        let (types, results, ops, ranks) =
-            (self.types(results), list(results), &self.ops, self.ranks);
-        format!(
-            "module @ft attributes {{mhlo.num_partitions = 1 : i32, mhlo.num_replicas = {ranks} : i32}} {{\n\
-             func.func public @main({arguments}) -> ({types}) {{\n\
-             {ops}\"func.return\"({results}) : ({types}) -> ()\n}}\n}}\n"
-        )
+    /// Declares an argument of the function. Returns it, and its value in this shape.
+    pub fn argument(&mut self, shape: &Shape) -> (Ssa, Ssa) {
+        let argument = self.declare(buffer_shape(shape));
+        (argument, self.reshape(argument, &shape.dims))
+    }
+
+    /// A value in the shape in which the function returns it.
+    pub fn as_buffer(&mut self, x: Ssa) -> Ssa {
+        self.reshape(x, &buffer_shape(&self.shape(x)).dims)
+    }
+
+    /// Removes the text of the ops that have been appended, and returns it.
+    pub fn take_ops(&mut self) -> String {
+        std::mem::take(&mut self.ops)
     }
 
     /// Allocates an SSA value, which an argument or an op must then define.
@@ -89,7 +91,7 @@ impl HloFunction {
         self.shapes[value.0].clone()
     }
 
-    fn types(&self, values: &[Ssa]) -> String {
+    pub fn types(&self, values: &[Ssa]) -> String {
         list(values.iter().map(|value| {
             let Shape { dtype, dims } = &self.shapes[value.0];
             let element = match dtype {
@@ -122,9 +124,11 @@ impl HloFunction {
     fn write(&mut self, name: &str, inputs: &[Ssa], details: &str, outputs: &[Ssa]) {
         let dialect = if name.contains('.') { "" } else { "stablehlo." };
         let (from, to) = (self.types(inputs), self.types(outputs));
-        let (left, right) = (list(outputs), list(inputs));
-        self.ops +=
-            &format!("{left} = \"{dialect}{name}\"({right}) {details} : ({from}) -> ({to})\n");
+        if !outputs.is_empty() {
+            self.ops += &format!("{} = ", list(outputs));
+        }
+        let inputs = list(inputs);
+        self.ops += &format!("\"{dialect}{name}\"({inputs}) {details} : ({from}) -> ({to})\n");
     }
 
     /// Appends an op whose output has the dimensions of its first input, and this MLIR element type.
@@ -162,18 +166,39 @@ impl HloFunction {
             .iter()
             .map(|shape| self.declare(shape.clone()))
             .collect();
-        let outer = std::mem::take(&mut self.ops);
+        let outer = self.take_ops();
         let results = body(self, &arguments)?;
         let ops = std::mem::replace(&mut self.ops, outer);
+        Ok(self.region_text(&arguments, &ops, "stablehlo.return", &results))
+    }
+
+    /// The text of a region that runs `ops` and ends in the op `terminator`.
+    pub fn region_text(
+        &self,
+        arguments: &[Ssa],
+        ops: &str,
+        terminator: &str,
+        results: &[Ssa],
+    ) -> String {
         let arguments = list(
             arguments
                 .iter()
                 .map(|&x| format!("{x}: {}", self.types(&[x]))),
         );
-        let (types, results) = (self.types(&results), list(results));
-        Ok(format!(
-            "{{\n^bb0({arguments}):\n{ops}\"stablehlo.return\"({results}) : ({types}) -> ()\n}}"
-        ))
+        let (types, results) = (self.types(results), list(results));
+        format!("{{\n^bb0({arguments}):\n{ops}\"{terminator}\"({results}) : ({types}) -> ()\n}}")
+    }
+
+    /// The region that combines two elements in a reduce, a scatter or a collective. With `None`, the second
+    /// element replaces the first.
+    pub fn combiner(&mut self, reduce: Option<Reduce>, dtype: DType) -> Result<String> {
+        self.region(&vec![Shape::new(dtype, []); 2], |f, x| {
+            Ok(vec![match reduce {
+                Some(Reduce::Sum) => f.elementwise("add", x),
+                Some(Reduce::Max) => f.elementwise("maximum", x),
+                None => x[1],
+            }])
+        })
     }
 
     /// Appends a constant, whose `elements` are in MLIR's notation.
@@ -281,22 +306,33 @@ impl HloFunction {
 
     /// Slices block number `index` of `x`, where `axis` is cut into blocks of this length.
     pub fn block(&mut self, x: Ssa, axis: usize, length: usize, index: Ssa) -> Ssa {
-        let mut shape = self.shape(x);
-        shape.dims[axis] = length;
-        let sizes = format!("{{slice_sizes = {}}}", array(shape.dims.iter().copied()));
-        let inputs = [vec![x], self.corner(&shape, axis, index)].concat();
-        self.op("dynamic_slice", &inputs, &sizes, shape)
+        let start = self.with_number("multiply", index, length as f64);
+        self.slice(x, axis, Chunk { start, length })
     }
 
     /// `x` with block number `index` along `axis` replaced by `block`.
     pub fn with_block(&mut self, x: Ssa, axis: usize, index: Ssa, block: Ssa) -> Ssa {
-        let inputs = [vec![x, block], self.corner(&self.shape(block), axis, index)].concat();
+        let start = self.with_number("multiply", index, self.shape(block).dims[axis] as f64);
+        self.with_slice(x, axis, start, block)
+    }
+
+    pub fn slice(&mut self, x: Ssa, axis: usize, chunk: Chunk) -> Ssa {
+        let mut shape = self.shape(x);
+        shape.dims[axis] = chunk.length;
+        let sizes = format!("{{slice_sizes = {}}}", array(shape.dims.iter().copied()));
+        let inputs = [vec![x], self.corner(x, axis, chunk.start)].concat();
+        self.op("dynamic_slice", &inputs, &sizes, shape)
+    }
+
+    /// `x` with `part` written along `axis` from `start` on.
+    pub fn with_slice(&mut self, x: Ssa, axis: usize, start: Ssa, part: Ssa) -> Ssa {
+        let inputs = [vec![x, part], self.corner(x, axis, start)].concat();
         self.op("dynamic_update_slice", &inputs, "", self.shape(x))
     }
 
-    fn corner(&mut self, block: &Shape, axis: usize, index: Ssa) -> Vec<Ssa> {
-        let mut corner = vec![self.index(0); block.dims.len()];
-        corner[axis] = self.with_number("multiply", index, block.dims[axis] as f64);
+    fn corner(&mut self, x: Ssa, axis: usize, start: Ssa) -> Vec<Ssa> {
+        let mut corner = vec![self.index(0); self.shape(x).dims.len()];
+        corner[axis] = start;
         corner
     }
 
@@ -365,6 +401,15 @@ impl HloFunction {
         let direction =
             format!("{{comparison_direction = #stablehlo<comparison_direction {direction}>}}");
         self.op_as("i1", "compare", inputs, &direction)
+    }
+}
+
+/// The shape in which a value is held on a device. A scalar is a vector of one element, since a program
+/// of several partitions takes its arguments sharded along their first axis.
+pub fn buffer_shape(shape: &Shape) -> Shape {
+    match shape.dims[..] {
+        [] => Shape::new(shape.dtype, [1]),
+        _ => shape.clone(),
     }
 }
 

@@ -10,6 +10,7 @@ use super::{
     function::{HloFunction, Ssa},
     ops,
     segment::Segment,
+    spmd,
 };
 use ft_graph::{
     Collective, CollectiveKind, Composite, Graph, Node, Op, Primitive, Value, ops::StepScope,
@@ -66,8 +67,8 @@ impl<'a> HloLowering<'a> {
             stacked_results: HashMap::new(),
         };
         for feed in &graph.feeds {
-            let given = this.f.declare(graph.shape(feed.value).clone());
-            this.unstacked.insert(feed.value, given);
+            let (given, value) = this.f.argument(graph.shape(feed.value));
+            this.unstacked.insert(feed.value, value);
             this.feeds.push(given);
         }
         for inputs in bundle::group(graph) {
@@ -77,10 +78,10 @@ impl<'a> HloLowering<'a> {
                 names,
                 member: graph.shape(members[0]).clone(),
             };
-            let given = this.f.declare(bundle.shape());
-            let stack = (members.len() > 1).then(|| this.add_stack(given, &members));
+            let (given, value) = this.f.argument(&bundle.shape());
+            let stack = (members.len() > 1).then(|| this.add_stack(value, &members));
             this.unstacked
-                .extend(stack.is_none().then_some((members[0], given)));
+                .extend(stack.is_none().then_some((members[0], value)));
             this.bundles.push(Argument {
                 bundle,
                 members,
@@ -282,7 +283,7 @@ impl<'a> HloLowering<'a> {
                 (Some(stack), _) => results.push(self.updated(stack, &own)),
             }
         }
-        (self.f.finish(&arguments, &results), bundles)
+        (spmd::module(self.f, &arguments, &results), bundles)
     }
 
     /// The final value of a stack of state, with all its updates written.

@@ -1,8 +1,8 @@
 //! Lowers a graph to StableHLO.
 //!
 //! XLA's compile time grows quickly with a program's length, so repeating layers become one loop over
-//! stacked weights, as with `jax.lax.scan`. Each rank is a replica: the graph is already sharded, and XLA
-//! adds no collectives of its own.
+//! stacked weights, as with `jax.lax.scan`. Each rank is a partition: the graph is already sharded, and
+//! XLA adds no collectives of its own.
 
 mod attention;
 mod bundle;
@@ -14,6 +14,7 @@ mod ops;
 mod primitives;
 mod scan;
 mod segment;
+mod spmd;
 mod target;
 
 use anyhow::Result;
@@ -21,6 +22,7 @@ use anyhow::Result;
 pub use bundle::StateBundle;
 use ft_graph::{Graph, Op, Primitive};
 use function::HloFunction;
+pub use function::buffer_shape;
 use lowering::HloLowering;
 pub use target::XlaTarget;
 
@@ -31,7 +33,7 @@ pub struct HloModule {
     /// The state arguments, each with whether the program updates it.
     pub bundles: Vec<(StateBundle, bool)>,
     /// How many ranks must launch the program together: one, unless it has collectives or reads its rank.
-    pub replicas: usize,
+    pub partitions: usize,
 }
 
 impl HloModule {
@@ -44,18 +46,18 @@ impl HloModule {
                 Op::Primitive(Primitive::Collective(_) | Primitive::Rank)
             )
         };
-        let replicas = match graph.nodes.iter().any(|node| is_shared(&node.op)) {
+        let partitions = match graph.nodes.iter().any(|node| is_shared(&node.op)) {
             true => graph.mesh.ranks(),
             false => 1,
         };
         let segments = segment::segments(graph);
-        let mut lowering = HloLowering::new(graph, HloFunction::new(target, replicas));
+        let mut lowering = HloLowering::new(graph, HloFunction::new(target, partitions));
         scan::lower_in_loops(&mut lowering, &segments, segment::MAX_PERIOD)?;
         let (text, bundles) = lowering.finish();
         Ok(Self {
             text,
             bundles,
-            replicas,
+            partitions,
         })
     }
 }

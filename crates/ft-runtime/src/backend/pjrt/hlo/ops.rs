@@ -50,7 +50,7 @@ pub fn lower(f: &mut HloFunction, graph: &Graph, node: &Node, inputs: &[Ssa]) ->
                 .iter()
                 .map(|&x| graph.shape(x).clone())
                 .collect();
-            linear_cross_entropy::by_chunks(f, &node.op, inputs, &outputs)
+            linear_cross_entropy::lower(f, &node.op, inputs, &outputs)
         }
         Composite::Activation(_)
         | Composite::AdamW(_)

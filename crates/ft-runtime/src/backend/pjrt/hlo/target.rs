@@ -8,6 +8,8 @@ pub struct XlaTarget {
     pub attention_block: usize,
     /// The most logits that linear cross-entropy holds at once.
     pub most_logits: usize,
+    /// The fewest tokens whose matmul takes longer than adding its result to an f32 gradient in memory.
+    pub rows_per_gradient: usize,
     /// Whether the device has its own memory, from which XLA can offload to the host's.
     pub has_host_memory: bool,
 }
@@ -20,11 +22,13 @@ impl XlaTarget {
             "cpu" => Self {
                 attention_block: 128,
                 most_logits: 1 << 25,
+                rows_per_gradient: 64,
                 has_host_memory: false,
             },
             _ => Self {
                 attention_block: 512,
                 most_logits: 1 << 27,
+                rows_per_gradient: 1024,
                 has_host_memory: ["tpu", "cuda", "rocm"].contains(&platform),
             },
         }
