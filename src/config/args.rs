@@ -90,7 +90,9 @@ fn arity(name: &str) -> Arity {
     match (supported_key(name), name) {
         (Some(key), _) => key.arity,
         (None, "include_for_metrics" | "label_names") => Arity::Many,
-        (None, "extends" | "preset") => Arity::One,
+        (None, "extends" | "preset" | "accelerate_config" | "deepspeed" | "fsdp_config") => {
+            Arity::One
+        }
         (None, _) => Arity::Switch,
     }
 }

@@ -2,13 +2,14 @@
 //!
 //! Every key of `trl sft` is supported with TRL's name and meaning, accepted and ignored because it
 //! cannot change the result, or refused. `settings.rs` and `ft-data` declare the supported keys,
-//! and `unsupported.rs` lists the others.
+//! `distributed` translates those of accelerate, DeepSpeed and FSDP, and `unsupported.rs` lists the others.
 
 mod args;
 mod check;
 mod critical;
 mod derived;
 mod device;
+mod distributed;
 mod extends;
 mod mesh;
 mod optimizer;
@@ -60,6 +61,7 @@ fn known_names() -> impl Iterator<Item = &'static str> {
         .map(|key| key.name)
         .chain(unsupported::names())
         .chain(unsupported::ALIASES)
+        .chain(distributed::KEYS)
         .chain(extends::KEYS)
 }
 

@@ -8,7 +8,9 @@ use serde_json::Value;
 
 use super::check::SCRATCH_KEYS;
 use super::extends::{self, Parent};
-use super::{Recipe, Settings, args, is_known, overrides, supported_key, unknown, unsupported};
+use super::{
+    Recipe, Settings, args, distributed, is_known, overrides, supported_key, unknown, unsupported,
+};
 use ft_config::value::is_none;
 use ft_config::yaml;
 
@@ -252,6 +254,11 @@ impl Sources {
     /// As [`Self::resolve`], for work that needs a model and no data.
     pub fn resolve_without_data(&self) -> Result<Settings> {
         let mut settings = self.merged()?;
+        distributed::apply(&mut settings, |name| {
+            let is_given = |entry: &&SourceEntry| entry.name == name && !is_none(&entry.value);
+            let entry = self.entries.iter().find(is_given)?;
+            Some((&entry.origin, &entry.value))
+        })?;
         settings.check()?;
         settings.normalize();
         if self.numbers_its_folder {

@@ -41,7 +41,7 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
     (
         "PyTorch's distributed training",
         "ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters \
-         ddp_static_graph fsdp_config ignore_bias_buffers local_rank",
+         ddp_static_graph ignore_bias_buffers local_rank",
     ),
     (
         "Uploads, which come at the end and take their token from `HF_TOKEN`",
@@ -139,11 +139,6 @@ pub(super) const REFUSED: &[Refused] = {
             "Use the flag `--nodes`",
         ),
         refused(
-            "accelerate_config deepspeed fsdp parallelism_config",
-            Off,
-            "Use `--devices`, `--nodes`, `fsdp_parallelism` and `tensor_parallelism`",
-        ),
-        refused(
             "accelerator_config",
             Without(&["split_batches", "gradient_accumulation_kwargs"]),
             "A step is `per_device_train_batch_size` × `gradient_accumulation_steps` rows",
@@ -163,7 +158,7 @@ pub(super) const REFUSED: &[Refused] = {
     ]
 };
 
-fn is_off(value: &Value) -> bool {
+pub(super) fn is_off(value: &Value) -> bool {
     is_none(value)
         || bool::parse(value).is_ok_and(|on| !on)
         || f64::parse(value).is_ok_and(|number| number == 0.0)

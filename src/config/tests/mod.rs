@@ -1,4 +1,5 @@
 mod composing;
+mod distributed;
 mod docs;
 mod reading;
 mod trl;

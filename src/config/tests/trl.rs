@@ -77,8 +77,7 @@ fn what_would_change_the_result_is_refused_by_name() {
         "model_init_kwargs: {rope_theta: 5}",
         "train_sampling_strategy: group_by_length",
         "nnodes: 4",
-        "fsdp: full_shard",
-        "deepspeed: {zero_optimization: {stage: 3}}",
+        "fsdp: full_shard offload",
     ] {
         let name = line.split(':').next().unwrap();
         assert_refused(resolve(line, &[]), &format!("run.yaml:1: {name}: "));

@@ -1,0 +1,58 @@
+//! Translates TRL's keys for accelerate, DeepSpeed and FSDP into settings.
+//!
+//! The keys themselves are not kept in [`Settings`], so the config that a run saves, and sends to its
+//! other ranks, names none of their files.
+
+mod accelerate;
+mod deepspeed;
+mod field;
+mod fsdp;
+mod implied;
+mod parallelism;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::Settings;
+use field::Field;
+use implied::Implied;
+
+pub(super) const KEYS: [&str; 5] = [
+    "accelerate_config",
+    "deepspeed",
+    "fsdp",
+    "fsdp_config",
+    "parallelism_config",
+];
+
+/// Adds to `settings` what the [`KEYS`] imply. `given` finds the origin and the value of a key that the
+/// user gave.
+pub(super) fn apply<'a>(
+    settings: &mut Settings,
+    given: impl Fn(&str) -> Option<(&'a str, &'a Value)>,
+) -> Result<()> {
+    let [
+        accelerate_config,
+        deepspeed,
+        fsdp,
+        fsdp_config,
+        parallelism_config,
+    ] = KEYS.map(|name| match given(name) {
+        Some((origin, value)) => Field::new(format!("{origin}: {name}"), value.clone()),
+        None => Field::new(name.into(), Value::Null),
+    });
+    let mut implied = Implied::default();
+    let mut devices_per_node = settings.nproc_per_node;
+    if !accelerate_config.is_off() {
+        accelerate::read(&accelerate_config, &mut devices_per_node, &mut implied)?;
+    }
+    if !deepspeed.is_off() {
+        deepspeed::read(&deepspeed.inline_or_file()?, &mut implied)?;
+    }
+    if !fsdp.is_off() {
+        let config = fsdp_config.inline_or_file()?;
+        fsdp::read(&fsdp, &config, devices_per_node, &mut implied)?;
+    }
+    parallelism::read(&parallelism_config, &mut implied)?;
+    implied.apply(settings, |name| given(name).map(|(origin, _)| origin))
+}
