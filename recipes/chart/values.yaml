@@ -22,6 +22,8 @@ workload:
 
   # The recipe that runs when there is no workload_config.
   recipe: paligemma2
+  # Measures the links between the devices with `ft doctor`, in place of training.
+  doctor: false
   # More arguments for ft, such as learning_rate=1e-4. $(NAME) is not expanded in arguments or in `envs`.
   defaultArguments: []
   arguments: []

@@ -101,8 +101,8 @@ impl ClusterArgs {
         *self != answered
     }
 
-    pub fn run(&self, settings: Settings, size: JobSize, debug: bool, dry_run: bool) -> Result<()> {
-        let options = JobOptions {
+    pub fn options(&self, size: JobSize) -> JobOptions {
+        JobOptions {
             name: self.name.clone(),
             accelerator: self.accelerator.clone(),
             nodes: size.nodes,
@@ -115,18 +115,21 @@ impl ClusterArgs {
             variables: self.env.clone(),
             values: self.values.clone(),
             assignments: self.set.clone(),
-            is_debug: debug,
-        };
+            ..JobOptions::default()
+        }
+    }
+
+    pub fn run(&self, options: &JobOptions, settings: Settings, dry_run: bool) -> Result<()> {
         if dry_run {
-            let job = Submission::new(&options, settings)?;
+            let job = Submission::new(options, settings)?;
             job.gaps().iter().for_each(|gap| log::warn!("{gap}"));
             return print_data(job.manifests());
         }
-        match size.nodes {
+        match options.nodes {
             Some(nodes) if slurm::has_allocation() && !self.has_kubernetes_flags() => {
                 slurm::exec_srun(nodes)
             }
-            _ => self.submit(&options, settings),
+            _ => self.submit(options, settings),
         }
     }
 

@@ -8,6 +8,7 @@ mod eval;
 mod evaluation;
 mod export;
 mod generate;
+mod health;
 mod help;
 mod jobs;
 mod outcome;
@@ -80,8 +81,8 @@ enum Command {
     Jobs(jobs::Args),
     /// List every setting, with its default and meaning
     Settings,
-    /// Show the hardware and Hub access found, and test the tuned kernels
-    Doctor,
+    /// Show the hardware and Hub access found, and test the tuned kernels. With --devices or --nodes, measure the links
+    Doctor(doctor::Args),
     /// Print a script that completes commands, recipes and settings in a shell
     Completions(completions::Args),
     /// Run one rank of a `--devices` job. The rank's number is an argument only so that `ps` shows it
@@ -107,7 +108,7 @@ pub fn main() -> ExitCode {
         Command::Push(args) => args.run(),
         Command::Jobs(args) => args.run(),
         Command::Settings => help::list_settings(),
-        Command::Doctor => doctor::run(),
+        Command::Doctor(args) => args.run(),
         Command::Completions(args) => args.run(Cli::command()),
         Command::Rank { .. } => launch::supervised_rank::<ranks::RankWork>().and_then(ranks::show),
     };

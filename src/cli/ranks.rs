@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{evaluation::EvalOptions, outcome};
+use super::{evaluation::EvalOptions, health, outcome};
 use crate::{
     Outcome, Settings,
     launch::{self, StopSignal, Work},
@@ -13,6 +13,7 @@ use ft_runtime::comm::World;
 #[derive(Serialize, Deserialize)]
 pub(super) enum RankWork {
     Train,
+    CheckLinks,
     Eval(EvalOptions),
 }
 
@@ -27,6 +28,7 @@ impl Work for RankWork {
     fn run(&self, settings: Settings, world: &World, stop: &StopSignal) -> Result<Self::Output> {
         match self {
             Self::Train => launch::train(settings, world, stop).map(Some),
+            Self::CheckLinks => health::check_links(&settings, world).map(|()| None),
             Self::Eval(options) => options.run(settings, world).map(|()| None),
         }
     }

@@ -46,7 +46,13 @@ impl SettingsArgs {
         self.resolve_with(Sources::new(), Sources::resolve_without_data)
     }
 
-    fn resolve_with(
+    /// Whether the command line gives any source of settings.
+    pub fn is_given(&self) -> bool {
+        self.recipe.is_some() || !self.config.is_empty() || !self.settings.is_empty()
+    }
+
+    /// Adds the sources to `earlier`, and resolves them with the given method.
+    pub fn resolve_with(
         &self,
         earlier: Sources,
         resolve: fn(&Sources) -> Result<Settings>,

@@ -11,7 +11,8 @@ use super::{
     ranks::{RankWork, show},
 };
 use crate::{
-    launch::{self, ClusterEnv, Nodes},
+    Settings,
+    launch::{self, ClusterEnv, Nodes, kubernetes::JobOptions},
     load::check_config_at_hand,
 };
 use ft_config::BadConfig;
@@ -32,7 +33,7 @@ impl Args {
 }
 
 /// The flags that choose the devices and nodes of a run, or make it a dry run.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default, PartialEq)]
 pub(super) struct LaunchArgs {
     /// Check the settings, print them all, and stop. For a cluster, print the manifests
     #[arg(long, alias = "dry_run")]
@@ -60,6 +61,15 @@ impl LaunchArgs {
         if self.dry_run {
             check_config_at_hand(&settings).map_err(BadConfig::mark)?;
         }
+        self.start(RankWork::Train, settings, debug)
+    }
+
+    pub fn is_given(&self) -> bool {
+        *self != Self::default()
+    }
+
+    /// Starts `work` on the devices and nodes that the flags and the environment give.
+    pub fn start(&self, work: RankWork, settings: Settings, debug: bool) -> Result<()> {
         let [devices, nodes] = [self.devices, self.nodes].map(|n| n.map(NonZeroUsize::get));
         let place = (!self.local).then(|| ClusterEnv::detect(nodes)).transpose();
         let place = place.map_err(BadConfig::mark)?.flatten();
@@ -77,7 +87,12 @@ impl LaunchArgs {
             devices: devices_asked,
         };
         if place.is_none() && !self.local && self.cluster.wants_cluster(size, self.dry_run) {
-            return self.cluster.run(settings, size, debug, self.dry_run);
+            let options = JobOptions {
+                is_debug: debug,
+                is_doctor: matches!(work, RankWork::CheckLinks),
+                ..self.cluster.options(size)
+            };
+            return self.cluster.run(&options, settings, self.dry_run);
         }
         let nodes = place.map_or(Nodes::Local(nodes.unwrap_or(1)), Nodes::Launched);
         if self.dry_run {
@@ -85,12 +100,6 @@ impl LaunchArgs {
             return print_data(settings.to_yaml()?);
         }
         let check = |ranks| settings.mesh(ranks).map(drop);
-        show(launch::run(
-            &RankWork::Train,
-            &settings,
-            nodes,
-            devices_asked,
-            check,
-        )?)
+        show(launch::run(&work, &settings, nodes, devices_asked, check)?)
     }
 }

@@ -8,6 +8,7 @@ mod cli;
 mod commands;
 mod data;
 mod docs;
+mod doctor;
 mod errors;
 mod eval;
 mod export;

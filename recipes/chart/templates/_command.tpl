@@ -9,15 +9,23 @@
   {{- concat (list "bash" "/workload/launcher/launch-workload.sh") $arguments | toJson -}}
 {{- else -}}
   {{- $command := list "ft" "recipe" $workload.recipe -}}
+  {{- if $workload.doctor -}}
+    {{- $command = list "ft" "doctor" -}}
+  {{- else if .Values.workload_config -}}
+    {{- $command = list "ft" "train" -}}
+  {{- end -}}
   {{- if .Values.workload_config -}}
-    {{- $command = list "ft" "train" "--config" (printf "%s/%s" $workload.configPath $workload.configFile | clean) -}}
+    {{- $command = append (append $command "--config") (printf "%s/%s" $workload.configPath $workload.configFile | clean) -}}
   {{- end -}}
   {{- $command = concat $command (list "--nodes" (toString (int .shape.nodes))) -}}
   {{- /* Only CPU pods need --devices: ft uses every accelerator that a pod has. */ -}}
   {{- if not .shape.resource -}}
     {{- $command = concat $command (list "--devices" (toString (int .shape.devices))) -}}
   {{- end -}}
-  {{- concat $command $arguments (include "ft.output" . | fromJsonArray) | toJson -}}
+  {{- if not $workload.doctor -}}
+    {{- $arguments = concat $arguments (include "ft.output" . | fromJsonArray) -}}
+  {{- end -}}
+  {{- concat $command $arguments | toJson -}}
 {{- end -}}
 {{- end -}}
 

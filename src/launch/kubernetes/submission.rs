@@ -46,6 +46,8 @@ pub struct JobOptions {
     pub assignments: Vec<String>,
     /// Whether this is a `--debug` run, whose tiny model makes the CPU the default accelerator.
     pub is_debug: bool,
+    /// Whether the job measures its links with `ft doctor`, and so opens no model and writes nothing.
+    pub is_doctor: bool,
 }
 
 /// A bucket or a volume claim to mount in the pods, written `gs://BUCKET:/PATH` or `CLAIM:/PATH`.
@@ -63,8 +65,8 @@ pub struct Submission {
     pub(super) secret: KubeSecret,
     rendered: RenderedJob,
     manifests: String,
-    /// The run's settings, with paths rewritten to those in the pods.
-    settings: Settings,
+    /// The run's settings, with paths rewritten to those in the pods. `ft doctor` has no run.
+    settings: Option<Settings>,
     /// The settings whose files travel with the job, as `key=path`.
     sent: Vec<String>,
     /// One message for each placeholder in the manifests.
@@ -119,6 +121,11 @@ impl JobOptions {
                 "secretKeys": secret.keys(),
             })),
         }));
+        if self.is_doctor {
+            values["workload"]["doctor"] = true.into();
+            // A fault that it finds would only be found again.
+            values["workload"]["max_workload_restarts"] = 0.into();
+        }
         if self.nodes.or(self.slices).is_some() {
             // A size on the command line replaces any in `--values`, so the other keys are nulled.
             let size = [
@@ -153,7 +160,11 @@ fn without_unset(mut mapping: Value) -> Value {
 impl Submission {
     /// Checks the options against the chart, and packs the local files that the settings name.
     pub fn new(options: &JobOptions, mut settings: Settings) -> Result<Self> {
-        let name = (options.name.clone()).unwrap_or_else(|| name_for(&settings.output_dir));
+        let is_doctor = options.is_doctor;
+        let name = options.name.clone().unwrap_or_else(|| match is_doctor {
+            true => "ft-doctor".into(),
+            false => name_for(&settings.output_dir),
+        });
         check_name(&name)?;
         let secret = KubeSecret::new(&name, &options.variables)?;
         let mut chart = options.chart(&secret);
@@ -172,7 +183,7 @@ impl Submission {
         settings.mesh(rendered.devices)?;
 
         let mut gaps = Vec::new();
-        if !files::is_reachable(&settings.output_dir, &rendered.durable) {
+        if !is_doctor && !files::is_reachable(&settings.output_dir, &rendered.durable) {
             gaps.push(nowhere_to_write(&settings.output_dir, &rendered.durable));
             settings.output_dir = placeholder.into();
         }
@@ -196,7 +207,7 @@ impl Submission {
             secret,
             sent: bundle.named,
             rendered,
-            settings,
+            settings: (!is_doctor).then_some(settings),
             gaps,
         })
     }
@@ -208,7 +219,8 @@ impl Submission {
 
     /// Fails if the Hub says that it would not give the pods their model.
     pub fn check_model(&self) -> Result<()> {
-        model_access::check(&self.settings, &self.rendered, &self.secret)
+        let check = |settings| model_access::check(settings, &self.rendered, &self.secret);
+        self.settings.as_ref().map_or(Ok(()), check)
     }
 
     /// The manifests for `--dry-run`, headed by comments on the Secret and on any placeholders.
@@ -234,12 +246,13 @@ impl Submission {
             true => "",
             false => " (HF_TOKEN is not set, so no gated models)",
         };
+        let output = (self.settings.as_ref()).map(|it| it.output_dir.display().to_string());
         let mut rows = vec![
             ("Job", self.name.clone()),
             ("Size", self.rendered.size.clone()),
             ("Queue", self.rendered.queue.clone()),
             ("Image", self.rendered.image.clone()),
-            ("Output", self.settings.output_dir.display().to_string()),
+            ("Output", output.unwrap_or_default()),
             ("Files", self.sent.join(", ")),
             ("Secret", keys.join(", ") + remark),
         ];

@@ -277,3 +277,19 @@ fn a_wrong_input_exits_with_2_and_an_outage_with_the_retryable_1() {
         assert_eq!(finished.code, Some(status), "{}", finished.stderr);
     }
 }
+
+#[test]
+#[ignore = "needs helm"]
+fn doctor_is_a_job_that_needs_no_output_and_is_not_restarted() {
+    let manifests = Manifests::of(&Sandbox::offline(), "doctor --nodes 4 --image mine");
+    let all = Value::from(manifests.0.clone()).to_string();
+    assert_says(
+        &all,
+        &[r#""ft","doctor","--config","/workload/configs/config.yaml","--nodes","4"]"#],
+    );
+    assert!(!all.contains("PLACEHOLDER"), "{all}");
+    assert_eq!(
+        manifests.find("/spec/failurePolicy/maxRestarts").unwrap(),
+        0
+    );
+}

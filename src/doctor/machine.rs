@@ -5,6 +5,7 @@ use bytesize::ByteSize;
 use candle_core::DType;
 use sysinfo::{CpuRefreshKind, System};
 
+use super::finding::Finding;
 use ft_data::memory::free_memory;
 use ft_hub::Hub;
 use ft_runtime::{
@@ -20,16 +21,9 @@ use ft_runtime::{
 /// The random trials of each kernel, for each dtype.
 const TRIALS: u64 = 6;
 
-/// One line of a health check.
-pub struct Finding {
-    pub subject: String,
-    /// What was found, or why training here would go wrong.
-    pub result: Result<String>,
-}
-
 /// Describes the hardware and the Hub, then tests each tuned kernel against the reference backend.
 /// The findings are computed lazily, so that each can be printed as soon as it is known.
-pub fn doctor() -> Result<impl Iterator<Item = Finding>> {
+pub fn check_machine() -> Result<impl Iterator<Item = Finding>> {
     let backend = Native::new()?;
     let mut system = System::new()?;
     system.refresh_memory();
