@@ -15,6 +15,7 @@ use super::{
     micro_batch::BatchShape,
     profile::Profile,
     programs::{self, Task},
+    sharded_state::{self, FsdpWeights},
 };
 use crate::{
     load::{Model, classify_error},
@@ -44,6 +45,11 @@ pub struct Engine {
     /// it too. It is `None` outside training.
     pub stop: Option<Arc<AtomicBool>>,
     programs: Vec<(Task, Pass, Program)>,
+    fsdp: FsdpWeights,
+    /// Set at the first task: the program that fills the weights that are kept gathered, if any are.
+    gather: Option<Option<Program>>,
+    /// Whether those weights may be older than their shards.
+    is_stale: bool,
     /// The length of the RoPE tables that the backend holds.
     positions: usize,
     /// The capacity of the KV cache that the backend holds.
@@ -67,6 +73,9 @@ impl Engine {
             profile: None,
             stop: None,
             programs: Vec::new(),
+            fsdp: FsdpWeights::Resharded,
+            gather: None,
+            is_stale: true,
             positions: 0,
             kv_cache: None,
         })
@@ -76,6 +85,52 @@ impl Engine {
     pub fn in_world(mut self, world: &World) -> Self {
         self.world = world.clone();
         self
+    }
+
+    /// Allocates the gradients that a rank accumulates by itself, and says what FSDP keeps. It must
+    /// come before the first program.
+    pub fn for_training(mut self, fsdp: FsdpWeights) -> Result<Self> {
+        self.fsdp = fsdp;
+        for (name, shape) in sharded_state::local_gradients(&self.model) {
+            self.backend.put_zeros(&name, &shape)?;
+        }
+        Ok(self)
+    }
+
+    /// Says that weights were put into the backend, so that what was gathered from the earlier ones is
+    /// not used again. Every rank must call it.
+    pub fn weights_changed(&mut self) {
+        self.is_stale = true;
+    }
+
+    /// Brings the weights that are kept gathered up to date for a task.
+    fn gather_for(&mut self, task: &Task) -> Result<()> {
+        // A step gathers the trainable weights itself, beside its forward pass, and then changes them.
+        let is_training = matches!(task, Task::Train { .. });
+        let was_stale = std::mem::replace(&mut self.is_stale, is_training);
+        let is_new = self.gather.is_none();
+        if is_new {
+            self.gather = Some(self.alloc_gathered_weights()?);
+        }
+        if let Some(program) = self.gather.flatten()
+            && (is_new || (was_stale && !is_training))
+        {
+            self.run(program, &Feeds::new())?;
+        }
+        Ok(())
+    }
+
+    /// Allocates the weights that are kept gathered, if any, and compiles the program that fills them.
+    fn alloc_gathered_weights(&mut self) -> Result<Option<Program>> {
+        let state = sharded_state::gathered_weights(&self.model, self.fsdp);
+        for (name, shape) in &state {
+            self.backend.put_zeros(name, shape)?;
+        }
+        let compile = || {
+            self.backend
+                .compile(programs::gather_graph(&self.model, self.fsdp)?)
+        };
+        (!state.is_empty()).then(compile).transpose()
     }
 
     /// Prepares for examples of up to `longest` tokens, or fails if the model's RoPE cannot take them.
@@ -129,18 +184,23 @@ impl Engine {
         Ok(false)
     }
 
-    /// The program that does `task` on a micro-batch of this shape, compiled on first use.
+    /// The program that does `task` on a micro-batch of this shape, compiled on first use. Run it
+    /// before the weights next change. Every rank must call it.
     pub fn program(&mut self, mut task: Task, shape: BatchShape) -> Result<Program> {
-        if let Task::Train { sync_gradients, .. } = &mut task {
-            // With no replicated shard there is nothing to all-reduce, so one program serves both cases.
-            *sync_gradients &= self.model.mesh.data * self.model.mesh.tensor > 1;
+        self.gather_for(&task)?;
+        if let Task::Train { position, .. } = &mut task {
+            // Where the position makes no difference, one program serves all.
+            let mesh = self.model.mesh;
+            let has_data = mesh.data_group().size > 1;
+            position.is_first &= has_data || (mesh.fsdp > 1 && self.fsdp == FsdpWeights::Kept);
+            position.is_last &= has_data || mesh.tensor > 1;
         }
         let pass = task.pass(&self.model, shape, self.positions, self.kv_cache);
         let mut compiled = self.programs.iter();
         if let Some(&(.., program)) = compiled.find(|it| it.1 == pass && it.0 == task) {
             return Ok(program);
         }
-        let graph = programs::graph(&self.model, &task, &pass)?;
+        let graph = programs::graph(&self.model, &task, &pass, self.fsdp)?;
         let program = self.backend.compile(graph)?;
         self.programs.push((task, pass, program));
         Ok(program)

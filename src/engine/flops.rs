@@ -15,7 +15,10 @@ use super::{
 };
 use crate::{config::RematPolicy, load::Model, objectives::Sft};
 use ft_data::Dataset;
-use ft_graph::{Builder, Composite, Dot, Feeds, Graph, Mesh, Node, Op, Shape, ops::FusedMatmul};
+use ft_graph::{
+    Builder, Composite, Dot, Feeds, Graph, Mesh, Node, Op, Shape, ops::FusedMatmul,
+    passes::StepPosition,
+};
 use ft_models::{
     nn::{ModelPart, feed},
     vision::{PatchOrder, VisionConfig},
@@ -45,7 +48,7 @@ impl Flops {
         let task = Task::Train {
             objective: Arc::new(Sft::default()),
             remat: RematPolicy::None,
-            sync_gradients: false,
+            position: StepPosition::ONLY,
         };
         let vision = (model.decoder.config.vision.clone()).filter(|_| model.most_image_tokens > 0);
         let image_tokens = vision.as_ref().map_or(0, VisionConfig::fewest_tokens);

@@ -6,7 +6,10 @@ use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc};
 use anyhow::Result;
 use candle_core::Tensor;
 
-use super::micro_batch::{BatchShape, MicroBatch};
+use super::{
+    context::ContextShard,
+    micro_batch::{BatchShape, MicroBatch},
+};
 use crate::{
     load::Model,
     objectives::{MetricSums, Objective},
@@ -52,12 +55,17 @@ impl<'a> LocalBatch<'a> {
             let count = ranks.iter().map(Vec::len).max().unwrap_or(0);
             let shared = |index: usize| {
                 let shapes = (ranks.iter()).map(|it| it.get(index).copied().unwrap_or_default());
-                BatchShape::holding(&Vec::from_iter(shapes)).bucket(model)
+                BatchShape::holding(&Vec::from_iter(shapes)).bucket(model, budget)
             };
             Ok(Vec::from_iter((0..count).map(shared)))
         })?;
         parts.resize(shapes.len(), Vec::new());
-        let micro_batch = |(examples, shape)| MicroBatch { examples, shape };
+        let context = ContextShard::of(model.mesh, world.rank());
+        let micro_batch = |(examples, shape)| MicroBatch {
+            examples,
+            shape,
+            context,
+        };
         Ok(Self {
             micro_batches: parts.into_iter().zip(shapes).map(micro_batch).collect(),
             normalizer,

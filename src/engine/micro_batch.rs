@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use candle_core::{Device, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::context::ContextShard;
 use crate::{
     load::Model,
     objectives::{Objective, TargetToken, count_targets},
@@ -106,37 +107,107 @@ impl BatchShape {
         }
     }
 
-    /// Rounds the shape up to one of the model's buckets, so that few programs are compiled.
-    pub fn bucket(self, model: &Model) -> Self {
+    /// The shape of the largest program that a budget of tokens needs.
+    pub fn largest_bucket(model: &Model, tokens: usize) -> Self {
+        let budget = Self::largest(model, tokens);
+        let rounded = budget.bucket(model, budget);
+        Self::new(rounded.tokens, rounded.image_tokens)
+    }
+
+    /// Rounds the shape up to a bucket, so that few programs are compiled. `budget` is the run's
+    /// [largest](Self::largest) micro-batch.
+    pub fn bucket(self, model: &Model, budget: Self) -> Self {
+        let (rounded, mesh) = (self.bucket_on_one_device(model, budget), model.mesh);
+        // Sequence parallelism gives each rank as many rows, and context parallelism two chunks.
+        let chunks = if mesh.context > 1 {
+            2 * mesh.context
+        } else {
+            1
+        };
+        let tokens = rounded.tokens.next_multiple_of(chunks * mesh.tensor);
+        let targets = match mesh.context {
+            1 if rounded.targets < rounded.tokens => rounded.targets.next_multiple_of(mesh.tensor),
+            _ => tokens,
+        };
+        Self {
+            tokens,
+            targets,
+            ..rounded
+        }
+    }
+
+    fn bucket_on_one_device(self, model: &Model, budget: Self) -> Self {
+        if model.buckets == Buckets::POWERS_OF_TWO {
+            return self.fraction_of(budget, model);
+        }
         let rounded = self.bucket_without_targets(model);
         // Targets are rounded to eighths of the tokens, since each count needs another program.
         let unit = rounded.tokens.div_ceil(8).next_multiple_of(16);
         let targets = self.targets.max(1).next_multiple_of(unit);
-        let targets = match model.buckets == Buckets::POWERS_OF_TWO {
-            true => targets.next_power_of_two(),
-            false => targets,
-        };
         Self {
             targets: targets.min(rounded.tokens),
             ..rounded
         }
     }
 
-    /// As [`bucket`](Self::bucket), for a pass in which every token goes through the last FFN.
+    /// The bucket on a backend that compiles slowly. Buckets are fractions of the budget, which the
+    /// planner took from the data, so a full micro-batch is hardly padded. They do not depend on which
+    /// programs exist, so a resumed run pads, and rounds, as an unbroken one does.
+    fn fraction_of(self, budget: Self, model: &Model) -> Self {
+        let multiple = model.buckets.multiple;
+        let tokens = match self.tokens {
+            // So few tokens leave a TPU waiting for its memory, and padding costs little.
+            few if few <= 4 * multiple => few.next_power_of_two(),
+            many => round_to_fraction(many, budget.tokens, 4).next_multiple_of(multiple),
+        };
+        let tokens = tokens.min(budget.tokens.max(self.tokens).next_multiple_of(multiple));
+        // The other sizes are fractions of what these tokens allow, so they change when the tokens do.
+        let image = (model.decoder.config.vision.as_ref()).map_or(1, VisionConfig::fewest_tokens);
+        let images = match self.image_tokens.div_ceil(image) {
+            0 => 0,
+            count => round_to_fraction(count, budget.image_tokens.min(tokens) / image, 2),
+        };
+        let targets = round_to_fraction(self.targets.max(tokens / 8), tokens, 1);
+        Self {
+            tokens,
+            image_tokens: images * image,
+            targets: targets.next_multiple_of(16).min(tokens),
+        }
+    }
+
+    /// Rounds the shape up to one of the model's buckets, for a pass in which every token goes through
+    /// the last FFN.
     pub fn bucket_without_targets(self, model: &Model) -> Self {
         let (buckets, given) = (model.buckets, self.image_tokens);
-        let tokens = buckets.round(self.tokens);
-        // Images of one size come in few counts, and a blank one would cost as much as a real one.
-        let is_exact =
-            (model.decoder.config.vision.as_ref()).is_none_or(|it| it.fixed_size.is_some());
+        let (tokens, vision) = (buckets.round(self.tokens), &model.decoder.config.vision);
+        let Some(vision) = vision.as_ref().filter(|_| given > 0) else {
+            return Self::new(tokens, given);
+        };
         let unit = (tokens.next_power_of_two() / buckets.per_doubling).max(4);
+        let image = vision.fewest_tokens();
         let image_tokens = match buckets {
-            _ if is_exact || given == 0 => given,
-            Buckets::POWERS_OF_TWO => given.next_power_of_two(),
+            Buckets::POWERS_OF_TWO => given.div_ceil(image).next_power_of_two() * image,
+            // Images of one size come in few counts, and a blank one would cost as much as a real one.
+            _ if vision.fixed_size.is_some() => given,
             _ => given.next_multiple_of(unit).min(tokens.max(given)),
         };
         Self::new(tokens, image_tokens)
     }
+}
+
+/// Rounds `count` up to `whole` times a power of two, or to a point between two such numbers that cuts
+/// their difference into this many `steps`.
+fn round_to_fraction(count: usize, whole: usize, steps: usize) -> usize {
+    let mut top = whole.max(1);
+    while top < count {
+        top *= 2;
+    }
+    while top > 1 && top.div_ceil(2) >= count {
+        top = top.div_ceil(2);
+    }
+    let parts = 2 * steps;
+    let fractions = (steps + 1..=parts).map(|part| (top * part).div_ceil(parts));
+    fractions.filter(|&size| size >= count).min().unwrap_or(top)
 }
 
 /// Sequences packed end to end, for training, prefill or decoding.
@@ -310,6 +381,8 @@ pub struct MicroBatch<'a> {
     pub examples: Vec<&'a Example>,
     /// The shape of the program to run, which is the same on every rank.
     pub shape: BatchShape,
+    /// Which of the tokens this rank computes.
+    pub context: ContextShard,
 }
 
 impl MicroBatch<'_> {
@@ -378,7 +451,6 @@ impl MicroBatch<'_> {
         ] {
             feeds.insert(name, Tensor::new(numbers, &Device::Cpu)?);
         }
-        feeds.extend(objective.inputs(&targets)?);
-        Ok(feeds)
+        (self.context).feeds(shape.tokens, feeds, objective.inputs(&targets)?)
     }
 }

@@ -1,6 +1,7 @@
 //! Holds a model on a backend, cuts batches into micro-batches, and compiles and runs the programs
 //! that training, evaluation and generation share.
 
+pub mod context;
 mod executor;
 mod flops;
 mod halt;
@@ -8,6 +9,7 @@ pub mod local_batch;
 pub mod micro_batch;
 mod profile;
 pub mod programs;
+pub mod sharded_state;
 pub mod streaming;
 mod trace;
 

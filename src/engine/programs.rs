@@ -1,28 +1,31 @@
 //! Builds the graphs for training, evaluation and generation. All read the same weights, which the
 //! backend holds as named state.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Result, ensure};
 use candle_core::DType;
 
-use super::micro_batch::BatchShape;
+use super::{
+    micro_batch::BatchShape,
+    sharded_state::{self, FsdpWeights},
+};
 use crate::{
     config::RematPolicy,
     load::Model,
     objectives::{ForwardPass, Objective},
 };
 use ft_graph::{
-    Builder, Graph, Mesh, Node, Shape,
+    Builder, CollectiveKind, Graph, Mesh, Node, Shape,
     ops::EmbeddingLookup,
     passes::{
-        Shardings, Variable, differentiate, fuse, fuse_cross_entropy, gather_weights, offload,
-        recompute, recompute_nested, reduce_gradients, shard,
+        StepPosition, Variable, differentiate, fuse, fuse_cross_entropy, gather_context,
+        gather_weights, offload, recompute, recompute_nested, reduce_gradients, shard,
     },
 };
 use ft_models::{
     formats::apply_formats,
-    nn::{KvCache, ModelPart, Pass, RowKind},
+    nn::{KvCache, ModelPart, Pass, RowKind, feed},
     optim::gradient_name,
 };
 
@@ -39,9 +42,9 @@ pub enum Task {
     Train {
         objective: Arc<dyn Objective>,
         remat: RematPolicy,
-        /// Whether to all-reduce the accumulated gradients over the ranks that hold the same shard,
-        /// as a step's last micro-batch must.
-        sync_gradients: bool,
+        /// A step's first micro-batch gathers the updated weights, and its last completes the sums
+        /// of the gradients over the ranks.
+        position: StepPosition,
     },
     /// Returns the objective's summed loss, and then the sum for each of its metrics.
     Evaluate(Arc<dyn Objective>),
@@ -76,7 +79,7 @@ impl Task {
 }
 
 /// The program that every rank of the model's mesh runs.
-pub fn graph(model: &Model, task: &Task, pass: &Pass) -> Result<Graph> {
+pub fn graph(model: &Model, task: &Task, pass: &Pass, fsdp: FsdpWeights) -> Result<Graph> {
     let (mesh, parameters) = (model.mesh, model.decoder.parameters.iter());
     // Quantising a trainable weight for each decode step would cost more than it saves.
     let formatted = parameters.filter(|it| !(it.trainable && matches!(task, Task::Predict { .. })));
@@ -84,24 +87,33 @@ pub fn graph(model: &Model, task: &Task, pass: &Pass) -> Result<Graph> {
         dense_graph(mesh, model, task, pass)?,
         formatted.map(|it| it.formatted(mesh)),
     )?;
-    let tensors = model
-        .decoder
-        .parameters
-        .iter()
-        .flat_map(|it| it.tensors(mesh));
-    let graph = gather_weights(graph, &tensors.map(|it| (it.name, it.sharding)).collect())?;
-    let &Task::Train { sync_gradients, .. } = task else {
-        return Ok(graph);
+    let &Task::Train { position, .. } = task else {
+        return gather_weights(graph, &sharded_state::weights(model, fsdp, |_| false));
     };
-    let sums = model
-        .trainable()
-        .map(|it| (gradient_name(it), it.sharding(mesh)));
-    reduce_gradients(graph, &sums.collect(), sync_gradients)
+    let weights = sharded_state::weights(model, fsdp, |it| it.trainable && position.is_first);
+    let (graph, gradients) = (
+        gather_weights(graph, &weights)?,
+        sharded_state::gradients(model),
+    );
+    reduce_gradients(graph, &gradients, position, model.precision.compute)
+}
+
+/// The program that only gathers the weights that ranks keep gathered.
+pub fn gather_graph(model: &Model, fsdp: FsdpWeights) -> Result<Graph> {
+    let mut graph = Graph::default();
+    graph.mesh = model.mesh;
+    gather_weights(graph, &sharded_state::weights(model, fsdp, |_| true))
 }
 
 /// The program on `mesh` with dense weights, and without the collectives of FSDP and data parallelism.
 /// On [`Mesh::ALONE`], that is the whole program of the unquantised model.
 pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Result<Graph> {
+    // Generation has few tokens at a time, so the ranks do not share them.
+    let shares_tokens = !matches!(task, Task::Predict { .. });
+    let pass = &Pass {
+        tokens: pass.tokens / if shares_tokens { mesh.context } else { 1 },
+        ..*pass
+    };
     let (mut g, decoder) = (Builder::default(), &model.decoder);
     g.graph.outputs = match task {
         Task::Train { objective, .. } | Task::Evaluate(objective) => {
@@ -120,22 +132,33 @@ pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Resul
         }
     };
 
-    let weights: Shardings = decoder
+    let weights: HashMap<_, _> = decoder
         .parameters
         .iter()
         .map(|it| (it.name.clone(), it.sharding(mesh)))
         .collect();
     let caches = pass.kv_cache.into_iter();
-    let caches: Shardings =
+    let caches: HashMap<_, _> =
         (caches.flat_map(|kv_cache| decoder.kv_cache_state(kv_cache, pass.dtype, mesh))).collect();
-    let forward = shard(fuse_cross_entropy(g.finish()?)?, mesh, |name| {
-        weights.get(name).or(caches.get(name))?.partition
-    })?;
-    let &Task::Train { remat, .. } = task else {
+    let forward = shard(
+        fuse_cross_entropy(g.finish()?)?,
+        mesh,
+        shares_tokens,
+        |name| weights.get(name).or(caches.get(name))?.partition,
+    )?;
+    if !shares_tokens {
         return fuse(forward);
+    }
+    let forward = gather_context(forward, &[RowKind::Tokens.spans(), feed::CAUSAL_SPANS])?;
+    let &Task::Train {
+        remat, position, ..
+    } = task
+    else {
+        return fuse(sum_outputs_over_context(forward)?);
     };
 
-    let graph = fuse(with_gradients(model, pass, forward)?)?;
+    let graph = with_gradients(model, pass, position, forward)?;
+    let graph = fuse(sum_outputs_over_context(graph)?)?;
     let graph = match remat {
         RematPolicy::Nested => recompute_nested(graph)?,
         _ => recompute(graph, |node| is_saved(remat, node))?,
@@ -149,8 +172,24 @@ pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Resul
     }
 }
 
+/// Turns sums over a rank's own tokens into sums over the micro-batch's.
+fn sum_outputs_over_context(graph: Graph) -> Result<Graph> {
+    let (group, outputs) = (graph.mesh.context_group(), graph.outputs.clone());
+    let mut g = Builder::extending(graph);
+    g.graph.outputs = outputs
+        .into_iter()
+        .map(|x| g.all_reduce(group, x))
+        .collect();
+    g.finish()
+}
+
 /// Appends the backward pass, which adds each trainable parameter's gradient to its accumulator.
-fn with_gradients(model: &Model, pass: &Pass, forward: Graph) -> Result<Graph> {
+fn with_gradients(
+    model: &Model,
+    pass: &Pass,
+    position: StepPosition,
+    forward: Graph,
+) -> Result<Graph> {
     let mesh = forward.mesh;
     let (mut g, mut sums, mut variables) = (Builder::extending(forward), Vec::new(), Vec::new());
     // A micro-batch without images does not run the vision tower or the projector.
@@ -160,12 +199,12 @@ fn with_gradients(model: &Model, pass: &Pass, forward: Graph) -> Result<Graph> {
         .trainable()
         .filter(|parameter| is_run(&parameter.name))
     {
-        let shape = parameter.sharding(mesh).partition_shape();
+        let sharding = parameter.sharding(mesh);
+        let shape = sharding.partition_shape();
         let sum = g.state(&gradient_name(parameter), shape.clone());
         variables.push(Variable {
             value: g.state(&parameter.name, shape),
-            // Under FSDP a gradient is reduce-scattered before it is accumulated, so not in place.
-            total: (mesh.fsdp == 1).then_some(sum),
+            total: position.accumulates_in_place(&sharding).then_some(sum),
         });
         sums.push(sum);
     }
@@ -183,6 +222,8 @@ fn with_gradients(model: &Model, pass: &Pass, forward: Graph) -> Result<Graph> {
 /// Whether a layer saves this node's outputs for its backward pass, and does not recompute them.
 fn is_saved(policy: RematPolicy, node: &Node) -> bool {
     let is_projection = node.op.as_matmul().is_some();
+    // A row-parallel projection ends in a reduction over ranks, which is not worth repeating.
+    let is_reduced = (node.collective()).is_some_and(|it| it.kind != CollectiveKind::AllGather);
     let is_qkv = || {
         ["q_proj", "k_proj", "v_proj", "qkv"]
             .iter()
@@ -190,8 +231,7 @@ fn is_saved(policy: RematPolicy, node: &Node) -> bool {
     };
     match policy {
         RematPolicy::None => true,
-        // A row-parallel projection ends in an all-reduce, which is not worth repeating.
-        RematPolicy::Minimal => is_projection || node.is_transfer(),
+        RematPolicy::Minimal => is_projection || is_reduced,
         RematPolicy::SaveQkvProj | RematPolicy::QkvProjOffloaded => is_projection && is_qkv(),
         RematPolicy::Full | RematPolicy::Chunked | RematPolicy::Nested | RematPolicy::Offloaded => {
             false

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use super::model::Model;
 use crate::checkpoint::WeightHashes;
 use ft_config::BadConfig;
+use ft_graph::Sharding;
 use ft_hub::Weights;
 use ft_runtime::comm::World;
 
@@ -32,7 +33,12 @@ pub(super) fn whole_hash(weights: &Weights, model: &Model, world: &World) -> Res
 /// the stored elements that no rank holds.
 fn partial_hash(weights: &Weights, model: &Model, rank: usize) -> Result<u64> {
     let parameters = model.decoder.parameters.iter();
-    let shardings: HashMap<_, _> = (parameters.map(|it| (&*it.name, model.sharding(it)))).collect();
+    // Every replica hashes the whole model, so that nodes with different files are noticed.
+    let sharding = |it| Sharding {
+        over_data: false,
+        ..model.sharding(it)
+    };
+    let shardings: HashMap<_, _> = parameters.map(|it| (&*it.name, sharding(it))).collect();
     weights.hash(|name| {
         let sharding = shardings.get(name);
         let held = sharding.filter(|sharding| sharding.is_first_holder(rank));

@@ -2,11 +2,9 @@
 
 use anyhow::Result;
 
-use super::{hardware::topology, search::Plan};
-use crate::{
-    config::{Backend, Settings, optimizer_step},
-    load::Model,
-};
+use super::{hardware::topology, search::StepProgram};
+use crate::config::{Backend, Settings};
+use ft_graph::Mesh;
 use ft_runtime::backend::pjrt::{AotReport, CompileTarget, compile_ahead};
 
 /// The topology that the settings ask to have compiled for, if any.
@@ -19,20 +17,13 @@ pub fn compile(
     settings: &Settings,
     name: &str,
     devices: usize,
-    model: &Model,
-    plan: &Plan,
-    micro_batches: usize,
+    mesh: Mesh,
+    step: Vec<StepProgram>,
 ) -> Result<AotReport> {
-    let (name, slices) = (topology(name)?.0.name, model.mesh.ranks() / devices);
-    let mut graphs = Vec::new();
-    if micro_batches > 1 && model.mesh.ranks() > 1 {
-        graphs.push(("earlier micro-batches", plan.graph(settings, model, false)?));
-    }
-    graphs.push(("last micro-batch", plan.graph(settings, model, true)?));
-    graphs.push((
-        "update",
-        optimizer_step(settings).graph(model.trainable(), model.mesh)?,
-    ));
+    let (name, slices) = (topology(name)?.0.name, mesh.ranks() / devices);
+    // On one device, every micro-batch runs the same program.
+    let repeats = if mesh.ranks() == 1 { step.len() - 2 } else { 0 };
+    let graphs = Vec::from_iter(step.into_iter().skip(repeats).map(|it| (it.name, it.graph)));
     compile_ahead(
         &settings.device().pjrt,
         CompileTarget {

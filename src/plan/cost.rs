@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::hardware::Chip;
+use super::{hardware::Chip, search::StepProgram};
 use crate::engine::inner_dim;
-use ft_graph::{Graph, Mesh, Op, Phase, Primitive, ProcessGroup};
+use ft_graph::{Graph, Phase, ProcessGroup, passes::overlapped_transfers};
 
 /// The share of its nominal peak that an accelerator is assumed to reach while it computes.
 const ACCELERATOR_SHARE: f64 = 0.55;
@@ -20,26 +20,59 @@ const LOOPBACK: f64 = 0.3e9;
 pub struct Traffic {
     pub data: usize,
     pub fsdp: usize,
+    pub context: usize,
     pub tensor: usize,
     pub total: usize,
+    /// The part of the total that is sent in groups that span nodes or TPU slices.
+    pub between_nodes: usize,
+}
+
+/// The bytes that one collective of a program has a device send in a step.
+struct Transfer {
+    bytes: usize,
+    group: ProcessGroup,
+    /// Whether other blocks compute meanwhile. Otherwise its layer waits for it.
+    is_overlapped: bool,
+}
+
+fn transfers(step: &[StepProgram]) -> impl Iterator<Item = Transfer> {
+    step.iter().flat_map(|StepProgram { graph, runs, .. }| {
+        let nodes = graph.nodes.iter().zip(overlapped_transfers(graph));
+        nodes.filter_map(move |(node, is_overlapped)| {
+            let collective = node.collective()?;
+            Some(Transfer {
+                bytes: runs.saturating_mul(collective.bytes_sent(graph.shape(node.inputs[0]))),
+                group: collective.group,
+                is_overlapped,
+            })
+        })
+    })
 }
 
 impl Traffic {
-    /// Adds the collectives of `runs` runs of a program.
-    pub fn add(&mut self, graph: &Graph, runs: usize) {
-        for node in &graph.nodes {
-            let Op::Primitive(Primitive::Collective(collective)) = node.op else {
-                continue;
+    pub(super) fn of(step: &[StepProgram]) -> Self {
+        let (mut traffic, mesh) = (Self::default(), step[0].graph.mesh);
+        for Transfer {
+            bytes,
+            group,
+            is_overlapped,
+        } in transfers(step)
+        {
+            let span = group.size * group.stride;
+            let axis = match span {
+                _ if span <= mesh.tensor => &mut traffic.tensor,
+                _ if group == mesh.context_group() && !is_overlapped => &mut traffic.context,
+                _ if span <= mesh.model_group().size => &mut traffic.fsdp,
+                _ => &mut traffic.data,
             };
-            let bytes = runs.saturating_mul(collective.bytes_sent(graph.shape(node.inputs[0])));
-            let axis = match collective.group {
-                group if group == graph.mesh.data_group() => &mut self.data,
-                group if group == graph.mesh.fsdp_group() => &mut self.fsdp,
-                _ => &mut self.tensor,
-            };
-            *axis = axis.saturating_add(bytes);
-            self.total = self.total.saturating_add(bytes);
+            let between_nodes = mesh
+                .crosses_nodes(group)
+                .then_some(&mut traffic.between_nodes);
+            for sum in [axis, &mut traffic.total].into_iter().chain(between_nodes) {
+                *sum = sum.saturating_add(bytes);
+            }
         }
+        traffic
     }
 }
 
@@ -54,27 +87,32 @@ pub enum Speed {
 }
 
 impl Speed {
-    /// The seconds that a device takes for `flops` model FLOPs, in micro-batches like `graph`.
-    pub fn step_time(&self, flops: f64, graph: &Graph, traffic: Traffic) -> f64 {
+    /// The seconds that a device takes for `flops` model FLOPs, in a step of these programs.
+    pub(super) fn step_time(&self, flops: f64, step: &[StepProgram]) -> f64 {
         let rate = match *self {
             Self::Nominal(_, peak, _) => ACCELERATOR_SHARE * peak,
             Self::Measured(peak) | Self::Cpu(peak) => MEASURED_SHARE * peak,
         };
-        let computing = flops * recompute_factor(graph) / rate;
-        let sending = |bytes: usize, group: fn(Mesh) -> ProcessGroup| {
-            bytes as f64
-                / match *self {
-                    Self::Nominal(chip, _, devices_per_node) => {
-                        chip.bandwidth(group(graph.mesh), devices_per_node)
-                    }
-                    Self::Measured(_) => UNKNOWN_LINK,
-                    Self::Cpu(_) => LOOPBACK,
-                }
-        };
-        // Tensor parallelism's all-reduces block the layer. On an accelerator, other collectives overlap compute.
-        let blocking = sending(traffic.tensor, Mesh::tensor_group);
-        let overlapped =
-            sending(traffic.fsdp, Mesh::fsdp_group) + sending(traffic.data, Mesh::data_group);
+        let computing = flops * recompute_factor(&step[0].graph) / rate;
+        let (mut blocking, mut overlapped) = (0.0, 0.0);
+        for Transfer {
+            bytes,
+            group,
+            is_overlapped,
+        } in transfers(step)
+        {
+            let bandwidth = match *self {
+                Self::Nominal(chip, _, devices_per_node) => chip.bandwidth(group, devices_per_node),
+                Self::Measured(_) => UNKNOWN_LINK,
+                Self::Cpu(_) => LOOPBACK,
+            };
+            let seconds = if is_overlapped {
+                &mut overlapped
+            } else {
+                &mut blocking
+            };
+            *seconds += bytes as f64 / bandwidth;
+        }
         match self {
             Self::Cpu(_) => computing + blocking + overlapped,
             _ => (computing + blocking).max(overlapped),

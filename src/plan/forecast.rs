@@ -8,15 +8,16 @@ use super::{
     cost::Traffic,
     planner::Planner,
     remedies::{Remedy, remedies},
+    search::step_tokens,
     target::{Request, Target},
     workload::Workload,
 };
 use crate::{
     config::Settings,
-    engine::Flops,
+    engine::{Flops, sharded_state::FsdpWeights},
     load::{Memory, MemoryBudget, model_config, open_config},
 };
-use ft_graph::Mesh;
+use ft_graph::{Mesh, passes::StepPosition};
 use ft_models::nn::Parameter;
 use ft_runtime::backend::{Native, pjrt::AotReport};
 
@@ -40,6 +41,9 @@ pub struct Forecast {
     /// The micro-batches that each device runs in a step.
     pub micro_batches_per_step: usize,
     pub remat_policy: String,
+    /// Under FSDP, whether each gathered weight is freed after use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reshard_after_forward: Option<bool>,
     /// The model FLOPs of all devices, forward and backward, without recomputation.
     pub flops_per_step: f64,
     pub memory_per_device: MemoryWithTotal,
@@ -51,6 +55,9 @@ pub struct Forecast {
     pub collective_bytes_per_step: Traffic,
     /// Seconds for a step, estimated from peak rates and not measured.
     pub estimated_step_time: f64,
+    /// The share of a known accelerator's nominal peak that the model's FLOPs in that time make up.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_mfu: Option<f64>,
     pub fits: bool,
     /// For a run that does not fit, changes that would each make it fit.
     pub would_fit: Vec<Remedy>,
@@ -102,29 +109,27 @@ impl Forecast {
         let (model, plan) = planner.plan(settings, mesh, workload.longest)?;
 
         let replicas = mesh.batch_group().size;
-        let rows_per_step = settings.for_whole_job(replicas).batch_rows();
-        let rank_tokens = rows_per_step.div_ceil(replicas) as f64 * workload.tokens;
+        let job = settings.for_whole_job(replicas);
+        let rows_per_step = job.batch_rows();
+        let rank_tokens = (rows_per_step.div_ceil(replicas) as f64 * workload.tokens)
+            .min(step_tokens(&job, mesh, workload.longest) as f64);
         let filled_tokens = match workload.data {
             Some(_) => plan.micro_batch_tokens,
             None => plan.micro_batch_tokens / workload.longest * workload.longest,
         };
         let micro_batches = ((rank_tokens / filled_tokens as f64).ceil() as usize).max(1);
-        let (program, mut traffic) = (plan.graph(settings, &model, true)?, Traffic::default());
-        traffic.add(&plan.graph(settings, &model, false)?, micro_batches - 1);
-        traffic.add(&program, 1);
+        let step = plan.step(settings, &model, micro_batches)?;
+        let (program, traffic) = (
+            plan.graph(settings, &model, StepPosition::ONLY)?,
+            Traffic::of(&step),
+        );
 
         let flops_per_step = rows_per_step as f64 * workload.flops(&Flops::of(&model)?);
         let device_flops = flops_per_step / mesh.ranks() as f64;
-        let compile = |name| {
-            aot::compile(
-                settings,
-                name,
-                target.devices_per_node,
-                &model,
-                &plan,
-                micro_batches,
-            )
-        };
+        let step_time = target
+            .speed(settings, &model)?
+            .step_time(device_flops, &step);
+        let compile = |name| aot::compile(settings, name, target.devices_per_node, mesh, step);
         let compiled = compile_for.map(compile).transpose()?;
         let is_refused = compiled
             .as_ref()
@@ -146,6 +151,7 @@ impl Forecast {
             micro_batch_tokens: plan.micro_batch_tokens,
             micro_batches_per_step: micro_batches,
             remat_policy: plan.remat.to_string(),
+            reshard_after_forward: (mesh.fsdp > 1).then_some(plan.fsdp == FsdpWeights::Resharded),
             flops_per_step,
             memory_per_device: MemoryWithTotal {
                 parts: plan.memory,
@@ -157,11 +163,9 @@ impl Forecast {
                 None => 0,
             },
             collective_bytes_per_step: traffic,
-            estimated_step_time: target.speed(settings, &model)?.step_time(
-                device_flops,
-                &program,
-                traffic,
-            ),
+            estimated_step_time: step_time,
+            estimated_mfu: (target.chip)
+                .map(|chip| device_flops / step_time / chip.peak(model.precision.compute)),
             fits,
             would_fit: if fits {
                 Vec::new()

@@ -3,17 +3,18 @@
 use anyhow::{Result, anyhow};
 
 use crate::{
-    config::{RematPolicy, Settings},
+    config::{RematPolicy, Settings, optimizer_step},
     engine::{
         micro_batch::BatchShape,
         programs::{self, Task},
+        sharded_state::{self, FsdpWeights},
     },
     load::{Memory, MemoryBudget, Model, Purpose},
     objectives,
 };
 use ft_config::BadConfig;
 use ft_data::{Data, Dataset, PACKED_WIDTH};
-use ft_graph::{Graph, Mesh};
+use ft_graph::{Graph, Mesh, Shape, passes::StepPosition};
 use ft_runtime::backend::{Backend, Native};
 
 /// Tokens in a micro-batch on a CPU, fastest first. Its matmuls gain nothing from more than 1,024 rows.
@@ -39,7 +40,15 @@ pub struct Plan {
     pub micro_batch_tokens: usize,
     pub longest_example: usize,
     pub remat: RematPolicy,
+    pub fsdp: FsdpWeights,
     pub memory: Memory,
+}
+
+/// One of the programs that make up a step.
+pub(super) struct StepProgram {
+    pub name: &'static str,
+    pub graph: Graph,
+    pub runs: usize,
 }
 
 /// The most tokens that a rank has in one example, and in a step.
@@ -63,23 +72,54 @@ pub fn step_tokens(job: &Settings, mesh: Mesh, longest_example: usize) -> usize 
 }
 
 impl Plan {
+    /// The programs of a step of this many micro-batches, each with the number of its runs.
+    pub(super) fn step(
+        &self,
+        settings: &Settings,
+        model: &Model,
+        micro_batches: usize,
+    ) -> Result<Vec<StepProgram>> {
+        let mut programs = Vec::new();
+        for (name, index, runs) in [
+            ("first micro-batch", 0, usize::from(micro_batches > 1)),
+            ("later micro-batches", 1, micro_batches.saturating_sub(2)),
+            ("last micro-batch", micro_batches - 1, 1),
+        ] {
+            if runs > 0 {
+                let graph = self.graph(settings, model, StepPosition::of(index, micro_batches))?;
+                programs.push(StepProgram { name, graph, runs });
+            }
+        }
+        let graph = optimizer_step(settings).graph(model.trainable(), model.mesh)?;
+        programs.push(StepProgram {
+            name: "update",
+            graph,
+            runs: 1,
+        });
+        Ok(programs)
+    }
+
     /// The program of the largest micro-batch, as the engine will build it.
     pub(super) fn graph(
         &self,
         settings: &Settings,
         model: &Model,
-        sync_gradients: bool,
+        position: StepPosition,
     ) -> Result<Graph> {
         let task = Task::Train {
             objective: objectives::from_settings(settings),
             remat: self.remat,
-            sync_gradients,
+            position,
         };
-        let size =
-            BatchShape::largest(model, self.micro_batch_tokens).bucket_without_targets(model);
+        let size = BatchShape::largest_bucket(model, self.micro_batch_tokens);
         let offset = model.decoder.config.position_offset(self.longest_example);
         let positions = (self.longest_example + offset).next_power_of_two();
-        programs::graph(model, &task, &task.pass(model, size, positions, None))
+        programs::graph(
+            model,
+            &task,
+            &task.pass(model, size, positions, None),
+            self.fsdp,
+        )
     }
 }
 
@@ -108,6 +148,8 @@ impl MemoryBudget {
             _ if plan.micro_batch_tokens > longest_example && settings.micro_batch_tokens.is_some() => {
                 "Lower or remove micro_batch_tokens".into()
             }
+            _ if settings.reshard_after_forward == Some(false) && model.mesh.fsdp > 1 => "Remove reshard_after_forward=false".into(),
+            _ if plan.memory.total() - plan.memory.activations > limit.bytes => "Shard it with fsdp_parallelism=-1".into(),
             RematPolicy::Nested | RematPolicy::Offloaded => format!("The longest example has {longest_example} tokens: lower max_length"),
             _ => "Remove gradient_checkpointing and remat_policy, so that more activations can be recomputed".into(),
         };
@@ -128,7 +170,8 @@ impl MemoryBudget {
     ) -> Vec<RematPolicy> {
         let (decoder, dtype) = (&model.decoder, model.precision.compute);
         let per_token =
-            decoder.text.layers.len() * decoder.config.hidden_size * dtype.size_in_bytes();
+            decoder.text.layers.len() * decoder.config.hidden_size * dtype.size_in_bytes()
+                / model.mesh.context;
         // Half of the host's memory is left for checkpoints and data.
         let can_offload = backend.accelerator().is_some()
             && per_token.saturating_mul(longest) <= self.host_share() / 2;
@@ -143,8 +186,61 @@ impl MemoryBudget {
         backend: &dyn Backend,
         lengths: Lengths,
     ) -> Result<Plan> {
+        let search = |fsdp| self.best_with(settings, model, backend, lengths, fsdp);
+        if settings.reshard_after_forward == Some(false) {
+            return search(FsdpWeights::Kept);
+        }
+        let plan = search(FsdpWeights::Resharded)?;
+        // FSDP keeps its weights gathered only in memory that the activations have no use for. On a
+        // CPU, FSDP is there to be debugged, so it reshards.
+        let is_open = settings.reshard_after_forward.is_none() && backend.accelerator().is_some();
+        if !is_open || model.mesh.fsdp == 1 {
+            return Ok(plan);
+        }
+        let limit = self.limit(backend).bytes;
+        let mut kept = Plan {
+            fsdp: FsdpWeights::Kept,
+            memory: self.held(settings, model, backend, FsdpWeights::Kept),
+            ..plan
+        };
+        if kept.memory.total() <= limit {
+            let graph = kept.graph(settings, model, StepPosition::ONLY)?;
+            kept.memory.activations = backend.workspace_bytes(&graph)?;
+        }
+        Ok(if kept.memory.total() <= limit {
+            kept
+        } else {
+            plan
+        })
+    }
+
+    /// The memory that a rank holds between programs.
+    fn held(
+        &self,
+        settings: &Settings,
+        model: &Model,
+        backend: &dyn Backend,
+        fsdp: FsdpWeights,
+    ) -> Memory {
+        let bytes =
+            |state: Vec<(String, Shape)>| state.iter().map(|it| it.1.bytes()).sum::<usize>();
+        let mut memory = Memory::at_rest(settings, model, Purpose::Training, backend, self);
+        memory.weights += bytes(sharded_state::gathered_weights(model, fsdp));
+        memory.gradients += bytes(sharded_state::local_gradients(model));
+        memory
+    }
+
+    /// As [`Self::best`], for one way to treat FSDP's weights.
+    fn best_with(
+        &self,
+        settings: &Settings,
+        model: &Model,
+        backend: &dyn Backend,
+        lengths: Lengths,
+        fsdp: FsdpWeights,
+    ) -> Result<Plan> {
         let (limit, on_cpu) = (self.limit(backend).bytes, backend.accelerator().is_none());
-        let at_rest = Memory::at_rest(settings, model, Purpose::Training, backend, self);
+        let at_rest = self.held(settings, model, backend, fsdp);
         let policies = self.remat_policies(settings, model, backend, lengths.example);
         let mut choices = choices(settings, &policies, model, on_cpu, lengths);
         if at_rest.total() > limit {
@@ -157,9 +253,13 @@ impl MemoryBudget {
                 micro_batch_tokens,
                 longest_example: lengths.example,
                 remat,
+                fsdp,
                 memory: at_rest,
             };
-            let (graph, next) = (plan.graph(settings, model, true)?, choices.peek());
+            let (graph, next) = (
+                plan.graph(settings, model, StepPosition::ONLY)?,
+                choices.peek(),
+            );
             // Asking an accelerator for its workspace may compile for seconds, so a cheap estimate
             // first rules out the choices that cannot fit.
             if !on_cpu
@@ -203,6 +303,9 @@ fn choices(
         (false, 1) => (ACCELERATOR_BUDGETS.to_vec(), BUSY_BUDGET),
         (false, _) => (ACCELERATOR_BUDGETS.to_vec(), BUSY_FSDP_BUDGET),
     };
+    // The ranks of a context group share a micro-batch's tokens.
+    let usual = Vec::from_iter(usual.into_iter().map(|budget| budget * model.mesh.context));
+    let busy = busy * model.mesh.context;
     let mut budgets =
         (settings.micro_batch_tokens).map_or(usual, |budget| vec![budget.min(MAX_TOKENS)]);
     // The vision tower's patches share the budget, and a step may have more of them than tokens.

@@ -34,7 +34,7 @@ pub struct Request {
 /// The devices and the mesh that a plan is for.
 pub(super) struct Target {
     pub backend: Box<dyn Backend>,
-    chip: Option<Chip>,
+    pub chip: Option<Chip>,
     pub mesh: Mesh,
     /// The devices in a node or a slice.
     pub devices_per_node: usize,

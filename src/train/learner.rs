@@ -17,7 +17,7 @@ use crate::{
     plan::Plan,
 };
 use ft_data::Example;
-use ft_graph::{Feeds, random};
+use ft_graph::{Feeds, passes::StepPosition, random};
 use ft_models::optim::OptimizerStep;
 use ft_runtime::backend::{NonFinite, Probe, Program};
 
@@ -44,11 +44,12 @@ pub struct StepResult {
 impl Learner {
     /// Allocates the gradients and the optimiser state, and compiles the first programs.
     pub fn new(
-        mut engine: Engine,
+        engine: Engine,
         objective: Arc<dyn Objective>,
         settings: &Settings,
         plan: Plan,
     ) -> Result<Self> {
+        let mut engine = engine.for_training(plan.fsdp)?;
         let (optimizer, model) = (optimizer_step(settings), &engine.model);
         for parameter in model.trainable() {
             for (name, shape, value) in optimizer.initial_state(parameter, model.mesh) {
@@ -56,7 +57,7 @@ impl Learner {
             }
         }
         let update = (engine.backend).compile(optimizer.graph(model.trainable(), model.mesh)?)?;
-        let largest = BatchShape::largest(model, plan.micro_batch_tokens).bucket(model);
+        let largest = BatchShape::largest_bucket(model, plan.micro_batch_tokens);
         engine.admit_length(plan.longest_example)?;
         let mut learner = Self {
             engine,
@@ -67,7 +68,9 @@ impl Learner {
             seed: settings.seed,
         };
         // The largest program is compiled first, so that the smaller ones fit in its workspace.
-        learner.engine.program(learner.task(true), largest)?;
+        learner
+            .engine
+            .program(learner.task(StepPosition::ONLY), largest)?;
         Ok(learner)
     }
 
@@ -76,11 +79,11 @@ impl Learner {
         random::key(&[seed, step as u64])
     }
 
-    fn task(&self, sync_gradients: bool) -> Task {
+    fn task(&self, position: StepPosition) -> Task {
         Task::Train {
             objective: self.objective.clone(),
             remat: self.plan.remat,
-            sync_gradients,
+            position,
         }
     }
 
@@ -154,7 +157,7 @@ impl Learner {
         let mut feeds = micro_batch.feeds(decoder, &*self.objective, step_key)?;
         let weight = (batch.normalizer as f32).recip();
         feeds.insert(LOSS_WEIGHT, Tensor::new(weight, &Device::Cpu)?);
-        let task = self.task(index + 1 == batch.micro_batches.len());
+        let task = self.task(StepPosition::of(index, batch.micro_batches.len()));
         Ok((self.engine.program(task, micro_batch.shape)?, feeds))
     }
 
@@ -186,7 +189,7 @@ impl Learner {
             }
             rows.extend(sound.into_iter().flat_map(|(_, rows)| rows));
         }
-        // The ranks of a tensor-parallel group report the same rows, so duplicates are dropped.
+        // Ranks that take the same examples report the same rows, so duplicates are dropped.
         let mut named = HashSet::new();
         rows.retain(|row| named.insert(row.clone()));
         Ok(format!(

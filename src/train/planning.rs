@@ -5,6 +5,7 @@ use anyhow::Result;
 use crate::{
     checkpoint::TrainerState,
     config::Settings,
+    engine::sharded_state::FsdpWeights,
     load::{MemoryBudget, Model},
     plan::{Plan, longest_example, step_tokens},
 };
@@ -29,22 +30,22 @@ impl RankPlanner<'_> {
         let kept = earlier
             .filter(|state| state.mesh == mesh.map(|mesh| mesh.to_string()))
             .and_then(|state| {
-                self.as_chosen(state.micro_batch_tokens, &state.remat_policy)
+                self.as_chosen(state.micro_batch_tokens, &state.remat_policy, None)
                     .ok()
             });
         let own = kept.map_or_else(|| self.plan(self.settings), Ok)?;
-        let choice = (own.micro_batch_tokens, own.remat.to_string());
+        let choice = (own.micro_batch_tokens, own.remat.to_string(), own.fsdp);
         let least = world.all_reduce_object((own.memory.total(), choice.clone()), |ranks| {
             Ok(ranks.into_iter().min())
         })?;
         match least.filter(|(_, least)| *least != choice) {
-            Some((_, (tokens, remat))) => self.as_chosen(tokens, &remat),
+            Some((_, (tokens, remat, fsdp))) => self.as_chosen(tokens, &remat, Some(fsdp)),
             None => Ok(own),
         }
     }
 
-    /// The plan with this token budget and `remat_policy`, where the settings leave those open.
-    fn as_chosen(&self, tokens: usize, remat: &str) -> Result<Plan> {
+    /// The plan with this token budget, `remat_policy` and resharding, where the settings leave those open.
+    fn as_chosen(&self, tokens: usize, remat: &str, fsdp: Option<FsdpWeights>) -> Result<Plan> {
         let is_allowed = |remat: &_| {
             [false, true]
                 .iter()
@@ -54,6 +55,8 @@ impl RankPlanner<'_> {
         self.plan(&Settings {
             micro_batch_tokens: self.settings.micro_batch_tokens.or(Some(tokens)),
             remat_policy: self.settings.remat_policy.or(remat),
+            reshard_after_forward: (self.settings.reshard_after_forward)
+                .or(fsdp.map(|it| it == FsdpWeights::Resharded)),
             ..self.settings.clone()
         })
     }

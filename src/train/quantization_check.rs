@@ -26,6 +26,7 @@ use ft_data::{DataParallelShard, Dataset, Example};
 use ft_graph::{
     Composite, Dot, Graph, Mesh, Node, Phase, Sharding,
     ops::{FusedMatmul, QuantizeWeight, QuantizedMatmul, QuantizedScheme, QuantizedType},
+    passes::StepPosition,
     random,
 };
 use ft_models::{nn::Parameter, optim::gradient_name};
@@ -195,7 +196,7 @@ impl Unquantized {
             } else {
                 RematPolicy::Full
             },
-            sync_gradients: false,
+            position: StepPosition::ONLY,
         };
         let parameters: HashMap<&str, &Parameter> = decoder
             .parameters

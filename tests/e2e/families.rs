@@ -296,6 +296,17 @@ fn tensor_parallelism_follows_trl_and_saves_the_same_model() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn context_parallelism_follows_trl() {
+    for_families(3, |trial| {
+        for method in METHODS {
+            let run = trial.follows_trl(method, "--devices 3 context_parallelism=3");
+            assert_has_trls_held_out_loss(trial, method, &run);
+        }
+    });
+}
+
+#[test]
 #[cfg(feature = "pjrt")]
 #[ignore = "needs XLA's CPU plugin"]
 fn pjrt_follows_trl_and_generates() {

@@ -58,7 +58,10 @@ fn a_125b_model_is_planned_for_two_slices_offline() {
     let parameters = 125_079_396_352_u64;
     assert_eq!(plan["parameters"], parameters);
     assert_eq!(plan["trainable_parameters"], parameters);
-    assert_eq!(plan["mesh"], json!({"data": 2, "fsdp": 16, "tensor": 16}));
+    assert_eq!(
+        plan["mesh"],
+        json!({"data": 2, "fsdp": 16, "context": 1, "tensor": 16, "nodes": 2})
+    );
     assert_eq!(
         (&plan["rows_per_step"], &plan["fits"]),
         (&json!(512), &json!(true))
@@ -78,13 +81,20 @@ fn a_125b_model_is_planned_for_two_slices_offline() {
         number(&plan, "/flops_per_step"),
         tokens * (6.0 * (parameters - 32000.0 * 8192.0) + attention),
     );
-    near(state(&plan), 16.0 * parameters / 256.0);
-    // The gradient all-reduce between two slices sends half of each f32 shard twice: once to
-    // reduce-scatter and once to all-gather.
+    // Weights, gradients and moments are sharded over both slices. Each slice also holds the weights
+    // in bf16, and sums the gradients in f32.
     near(
-        number(&plan, "/collective_bytes_per_step/data"),
-        4.0 * parameters / 256.0,
+        state(&plan),
+        16.0 * parameters / 512.0 + 6.0 * parameters / 256.0,
     );
+    // Half of each FSDP shard crosses between the slices twice in bf16: as a gradient and as a weight.
+    for part in ["data", "between_nodes"] {
+        near(
+            number(&plan, &format!("/collective_bytes_per_step/{part}")),
+            2.0 * parameters / 256.0,
+        );
+    }
+    assert!(number(&plan, "/micro_batches_per_step") <= 2.0, "{plan}");
     // `qkv_proj_offloaded` offloads each layer's queries, keys and values, in bf16.
     let offloaded = 64.0 * 3.0 * 1024.0 * 2.0 * number(&plan, "/micro_batch_tokens");
     near(number(&plan, "/offloaded_per_device"), offloaded);
@@ -92,6 +102,41 @@ fn a_125b_model_is_planned_for_two_slices_offline() {
     let parts = plan["memory_per_device"].as_object().unwrap().values();
     let sum: f64 = parts.map(|bytes| bytes.as_f64().unwrap()).sum();
     assert_eq!(sum, 2.0 * number(&plan, "/memory_per_device/total"));
+}
+
+#[test]
+fn paligemma_2_on_four_nodes_sends_under_half_of_an_all_reduce_between_them() {
+    let plan = plan(
+        &Sandbox::offline(),
+        "--recipe paligemma2 compile_topology=a4 --nodes 4",
+    );
+    // A ring over the 32 GPUs would take each f32 gradient out of a node nearly twice.
+    let all_reduce = 2.0 * 4.0 * number(&plan, "/parameters") * 31.0 / 32.0;
+    let per_node = 8.0 * number(&plan, "/collective_bytes_per_step/between_nodes");
+    assert!((0.3..0.5).contains(&(per_node / all_reduce)), "{plan}");
+    assert!(
+        number(&plan, "/memory_per_device/total") < 45.0 * f64::from(1 << 30),
+        "{plan}"
+    );
+}
+
+#[test]
+fn fsdp_keeps_its_weights_gathered_only_if_they_fit() {
+    let sandbox = Sandbox::offline();
+    let plan = |hardware| {
+        let settings = "fsdp_parallelism=-1 micro_batch_tokens=2048 per_device_train_batch_size=4";
+        plan(
+            &sandbox,
+            &format!("{GEMMA_2B} {settings} compile_topology={hardware}"),
+        )
+    };
+    let [kept, resharded] = ["h100-8", "l4-8"].map(plan);
+    assert_eq!(
+        [&kept, &resharded].map(|it| &it["reshard_after_forward"]),
+        [false, true]
+    );
+    let sent = [kept, resharded].map(|it| number(&it, "/collective_bytes_per_step/fsdp"));
+    assert!(sent[0] < 0.65 * sent[1], "{sent:?}");
 }
 
 #[test]

@@ -3,9 +3,10 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
+use candle_core::DType;
 
 use crate::{
-    graph::{self, Operator, Primitive, Shape},
+    graph::{self, Collective, Operator, Primitive, Shape},
     ops::{self, Definition, FusedMatmul, Gradient, StepScope},
 };
 
@@ -103,6 +104,8 @@ pub struct RequestedGradient {
     pub input: usize,
     /// Whether the gradient is added to a running total, which is then an input of the backward op.
     pub has_total: bool,
+    /// The gradient's dtype. It stays f32 when a weight is replaced by a bf16 copy.
+    pub dtype: DType,
 }
 
 /// The inputs of a [`Backward`] op, in order.
@@ -162,7 +165,7 @@ impl Backward {
         let mut shapes: Vec<Shape> = self
             .wanted
             .iter()
-            .map(|w| inputs[w.input].clone())
+            .map(|w| inputs[w.input].with_dtype(w.dtype))
             .collect();
         for (output, total) in self.totals().zip(totals) {
             total.expect_same(&shapes[output])?;
@@ -216,6 +219,13 @@ impl Op {
 }
 
 impl Node {
+    pub fn collective(&self) -> Option<Collective> {
+        match self.op {
+            Op::Primitive(Primitive::Collective(collective)) => Some(collective),
+            _ => None,
+        }
+    }
+
     /// Whether the node is a collective or a host copy, which may overlap with later nodes.
     /// [`awaited_at`](crate::passes::awaited_at) says when it must have finished.
     pub fn is_transfer(&self) -> bool {

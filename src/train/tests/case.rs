@@ -11,8 +11,10 @@ use super::*;
 use crate::{
     config::RematPolicy,
     engine::{
+        context::ContextShard,
         micro_batch::BatchShape,
         programs::{LOGIT_ROWS, LOSS_WEIGHT, Task},
+        sharded_state::{self, FsdpWeights},
     },
     load::{Model, Precision},
     objectives::Sft,
@@ -20,6 +22,7 @@ use crate::{
 use ft_graph::{
     Feeds, Mesh, Sharding,
     ops::{AdamW, LinearCrossEntropy},
+    passes::StepPosition,
 };
 use ft_models::{
     Decoder, DecoderConfig,
@@ -59,6 +62,7 @@ pub struct Case {
     pub dtype: DType,
     pub remat: RematPolicy,
     pub runner: Runner,
+    pub fsdp: FsdpWeights,
     /// The standard deviation of the random weights.
     pub deviation: f32,
     /// The format of the layers' weights.
@@ -96,6 +100,7 @@ impl Case {
             dtype: DType::F32,
             remat: RematPolicy::None,
             runner: Runner::Native,
+            fsdp: FsdpWeights::Resharded,
             deviation: 0.3,
             format: Arc::new(Dense),
             optimizer: |adamw| Box::new(adamw),
@@ -172,7 +177,12 @@ impl Case {
                 role,
                 ..parameter.clone()
             };
-            let read = &mut drawn.draws(1, self.deviation);
+            // As in a checkpoint, an embedding's values are exact in the compute dtype. Ranks gather
+            // it in that dtype, while one device scales it before rounding.
+            let is_table = parameter.role == ParameterRole::Embedding;
+            let exact_in = if is_table { self.dtype } else { DType::F32 };
+            let mut draws = drawn.draws(1, self.deviation);
+            let read = &mut |range| Ok(draws(range)?.to_dtype(exact_in)?.to_dtype(DType::F32)?);
             let source = WeightSource {
                 read,
                 encoded: None,
@@ -201,7 +211,7 @@ impl Case {
                 Box::new(Native::with(matmul::MatmulEngine::best(Float::Bf16), 1)?.in_world(world))
             }
         };
-        let mut engine = Engine::new(model, backend, state)?;
+        let mut engine = Engine::new(model, backend, state)?.for_training(self.fsdp)?;
         engine.ensure_rope_tables(2 * TOKENS)?;
         Ok(engine)
     }
@@ -219,13 +229,13 @@ impl Case {
         }
     }
 
-    pub fn task(&self, last: bool) -> Task {
+    pub fn task(&self, position: StepPosition) -> Task {
         Task::Train {
             objective: Arc::new(Sft {
                 label_smoothing: 0.1,
             }),
             remat: self.remat,
-            sync_gradients: last,
+            position,
         }
     }
 
@@ -233,10 +243,20 @@ impl Case {
         let (rank, batch) = (world.rank(), mesh.batch_group());
         let mut engine = self.engine(mesh, world)?;
         let logits = predict(&mut engine)?;
+        // The step's first micro-batch must gather the trainable weights itself, as after an update.
+        let gathered = sharded_state::weights(&engine.model, self.fsdp, |it| it.trainable);
+        let stale = gathered.iter().filter(|(_, it)| it.is_stale);
+        for (name, shape) in stale.filter_map(|(name, it)| it.kept(name)) {
+            engine.backend.put_zeros(&name, &shape)?;
+        }
         let mut score = [0.0; 2];
-        for number in (batch.index(rank)..MICRO_BATCHES).step_by(batch.size) {
-            let (size, feeds) = micro_batch(&engine.model, number, 0)?;
-            let program = engine.program(self.task(number + batch.size >= MICRO_BATCHES), size)?;
+        let numbers = (batch.index(rank)..MICRO_BATCHES).step_by(batch.size);
+        for (index, number) in numbers.clone().enumerate() {
+            let (size, mut feeds) = micro_batch(&engine.model, number, 0)?;
+            let labels = Feeds::from_iter(feeds.remove_entry(Sft::LABELS));
+            let feeds = ContextShard::of(mesh, rank).feeds(size.tokens, feeds, labels)?;
+            let program =
+                engine.program(self.task(StepPosition::of(index, numbers.len())), size)?;
             for (sum, output) in score.iter_mut().zip(engine.run(program, &feeds)?) {
                 *sum += output.to_scalar::<f32>()?;
             }
@@ -264,6 +284,11 @@ impl Case {
 
     /// Asserts that a step on each mesh gives the same results as on one rank.
     pub fn check(&self, meshes: &[[usize; 3]]) {
+        self.check_on(meshes.iter().copied().map(mesh));
+    }
+
+    /// As [`Self::check`], for meshes that may have a context axis or several nodes.
+    pub fn check_on(&self, meshes: impl IntoIterator<Item = Mesh>) {
         let tolerance = if self.dtype == DType::F32 {
             self.tolerance
         } else {
@@ -274,7 +299,7 @@ impl Case {
             ..self.clone()
         };
         let alone = native.step(Mesh::ALONE, World::alone()).unwrap();
-        for mesh in meshes.iter().copied().map(mesh) {
+        for mesh in meshes {
             let ranks = World::on_threads(mesh.ranks(), |world| self.step(mesh, world)).unwrap();
             let close = |what: &str, found: &[f32], expected: &[f32], size: f32| {
                 let size = expected.iter().fold(size, |size, x| size.max(x.abs()));

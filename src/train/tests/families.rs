@@ -16,10 +16,12 @@ use crate::{
     engine::{
         micro_batch::BatchShape,
         programs::{Task, graph},
+        sharded_state::FsdpWeights,
     },
     objectives::Sft,
 };
 use ft_data::Tokenizer;
+use ft_graph::passes::StepPosition;
 use ft_models::nn::{KvCache, Method};
 use ft_runtime::{
     backend::gpu::{self, Gpu},
@@ -54,7 +56,7 @@ fn no_op_of_a_published_model_falls_back_on_the_cpu_or_a_gpu() {
     let train = Task::Train {
         objective: Arc::new(Sft::default()),
         remat: RematPolicy::Full,
-        sync_gradients: true,
+        position: StepPosition::ONLY,
     };
     let (cpu, h100, mut untuned) = (one_thread(), chip(90), BTreeSet::new());
     for name in SMALLEST {
@@ -74,7 +76,7 @@ fn no_op_of_a_published_model_falls_back_on_the_cpu_or_a_gpu() {
                     states: 2,
                 }),
             );
-            let graph = graph(&model, task, &pass).unwrap();
+            let graph = graph(&model, task, &pass, FsdpWeights::Resharded).unwrap();
             let on_cpu = cpu.untuned(&graph).into_iter().take(2);
             untuned.extend(on_cpu.map(|node| format!("{name} on the CPU: {node}")));
             let on_gpu = gpu::untuned(&graph, &h100).unwrap().into_iter();

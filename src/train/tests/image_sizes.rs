@@ -63,10 +63,15 @@ fn images_of_many_sizes_need_few_programs() {
     for (buckets, most) in [
         (Buckets::FINE, 32),
         (Buckets::COARSE, 16),
-        (Buckets::POWERS_OF_TWO, 11),
+        (Buckets::POWERS_OF_TWO, 21),
     ] {
         model.buckets = buckets;
-        let bucket = |given| BatchShape::new(1000, given).bucket(&model).image_tokens;
+        let budget = BatchShape::new(1000, 999);
+        let bucket = |given| {
+            BatchShape::new(1000, given)
+                .bucket(&model, budget)
+                .image_tokens
+        };
         assert!((1..1000).all(|given| bucket(given) >= given) && bucket(0) == 0);
         assert!(BTreeSet::from_iter((1..1000).map(bucket)).len() <= most);
     }

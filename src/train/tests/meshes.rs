@@ -6,8 +6,8 @@ use super::{
     case::{Case, Runner, mesh, micro_batch},
     elements,
 };
-use crate::config::RematPolicy;
-use ft_graph::Mesh;
+use crate::{config::RematPolicy, engine::sharded_state::FsdpWeights};
+use ft_graph::{Mesh, passes::StepPosition};
 use ft_runtime::{
     backend::{NonFinite, Probe},
     comm::World,
@@ -43,6 +43,57 @@ fn gated_delta_net_steps_alike_on_any_mesh() {
     case.check(&[[1, 3, 2]]);
     let wider = case.with("linear_num_key_heads", 4);
     wider.with("linear_num_value_heads", 12).check(&[[1, 1, 4]]);
+}
+
+fn with_context(context: usize, axes: [usize; 3]) -> Mesh {
+    Mesh {
+        context,
+        ..mesh(axes)
+    }
+}
+
+fn on_nodes(nodes: usize, axes: [usize; 3]) -> Mesh {
+    Mesh {
+        nodes,
+        ..mesh(axes)
+    }
+}
+
+/// Gemma 3 has a sliding window and one KV head, and PaliGemma 2 has images and a soft cap.
+#[test]
+fn a_row_that_spans_ranks_steps_alike() {
+    let meshes = [
+        with_context(4, [1, 1, 1]),
+        with_context(2, [1, 2, 2]),
+        with_context(2, [2, 1, 1]),
+    ];
+    Case::of("llama").adapted().check_on(meshes);
+    for family in ["gemma3_text", "qwen3_5_text", "paligemma2"] {
+        Case::of(family).check_on([meshes[0]]);
+        Case::of(family)
+            .under(RematPolicy::Full)
+            .check_on([meshes[1]]);
+    }
+}
+
+#[test]
+fn shards_that_are_cut_at_the_nodes_step_alike() {
+    let meshes = [
+        on_nodes(2, [4, 1, 1]),
+        on_nodes(3, [1, 6, 1]),
+        on_nodes(2, [2, 2, 2]),
+    ];
+    let (case, dtype) = (Case::of("paligemma2"), DType::BF16);
+    case.check_on(meshes);
+    Case { dtype, ..case }.check_on(meshes);
+}
+
+#[test]
+fn fsdp_steps_alike_with_its_weights_kept_gathered() {
+    for case in [Case::of("paligemma2"), Case::of("llama").adapted()] {
+        let fsdp = FsdpWeights::Kept;
+        Case { fsdp, ..case }.check(&[[1, 3, 1], [2, 2, 2]]);
+    }
 }
 
 #[test]
@@ -123,13 +174,13 @@ fn a_search_for_a_nan_ends_on_every_rank_though_only_one_has_it() {
     let found = World::on_threads(2, |world| {
         let rank = world.rank();
         let mut engine = case.engine(mesh, world)?;
-        let name = "model.layers.1.mlp.up_proj.weight";
+        let name = "model.layers.1.mlp.up_proj.weight:gathered";
+        let (size, feeds) = micro_batch(&engine.model, rank, 0)?;
+        let program = engine.program(case.task(StepPosition::of(1, 2)), size)?;
         let factor = [1.0, f64::NAN][rank];
         engine
             .backend
             .put(name, (engine.backend.get(name)? * factor)?)?;
-        let (size, feeds) = micro_batch(&engine.model, rank, 0)?;
-        let program = engine.program(case.task(true), size)?;
         let error = (engine.backend.run(program, &feeds, Probe::NonFinite)).unwrap_err();
         Ok(error.downcast::<NonFinite>()?.0)
     });

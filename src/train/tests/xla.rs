@@ -1,6 +1,6 @@
 //! Compares XLA with the native backend, on models deep enough for their layers to become loops.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use candle_core::DType;
 use serde_json::json;
@@ -11,13 +11,14 @@ use crate::{
     engine::{
         micro_batch::BatchShape,
         programs::{self, Task},
+        sharded_state::FsdpWeights,
     },
     objectives::Sft,
 };
-use ft_graph::Mesh;
+use ft_graph::{Mesh, passes::StepPosition};
 use ft_models::optim::OptimizerStep;
 use ft_runtime::{
-    backend::{NonFinite, Probe, pjrt},
+    backend::{Buckets, NonFinite, Probe, pjrt},
     comm::World,
 };
 
@@ -60,19 +61,21 @@ fn patterned(family: &str, period: usize, periods: usize) -> Case {
     case
 }
 
-/// How many matmuls, all-reduces, square roots and concatenations a program has.
+/// How many matmuls, collectives, square roots and concatenations a program has.
 fn work(text: String) -> [usize; 4] {
-    ["dot_general", "all_reduce", "sqrt", "concatenate"].map(|op| text.matches(op).count())
+    ["dot_general", "channel_handle =", "sqrt", "concatenate"].map(|op| text.matches(op).count())
 }
 
-/// The StableHLO of a case's programs on a TPU: accumulate, evaluate and update.
-fn programs(case: &Case, mesh: Mesh) -> [String; 3] {
+/// The StableHLO of a case's programs on a TPU: a step's only, first and last micro-batch, evaluate,
+/// gather and update.
+fn programs(case: &Case, mesh: Mesh) -> [String; 6] {
     let model = case.model(mesh);
     let size = BatchShape {
         targets: 16,
         ..BatchShape::new(32, model.most_image_tokens)
     };
-    let graph = |task: Task| programs::graph(&model, &task, &task.pass(&model, size, 32, None));
+    let graph =
+        |task: Task| programs::graph(&model, &task, &task.pass(&model, size, 32, None), case.fsdp);
     let adamw = ft_graph::ops::AdamW {
         beta1: 0.9,
         beta2: 0.9,
@@ -85,8 +88,11 @@ fn programs(case: &Case, mesh: Mesh) -> [String; 3] {
     }
     .graph(model.trainable(), mesh);
     [
-        graph(case.task(true)),
+        graph(case.task(StepPosition::ONLY)),
+        graph(case.task(StepPosition::of(0, 2))),
+        graph(case.task(StepPosition::of(1, 2))),
         graph(Task::Evaluate(Arc::new(Sft::default()))),
+        programs::gather_graph(&model, case.fsdp),
         update,
     ]
     .map(|graph| pjrt::stablehlo(&graph.unwrap(), "tpu").unwrap())
@@ -113,6 +119,36 @@ fn a_deeper_model_is_no_longer_a_program() {
     }
 }
 
+/// Two nodes of data 2 × FSDP 2, and two of context 2 × tensor 2.
+fn on_two_nodes() -> [Mesh; 2] {
+    [(1, [2, 2, 1]), (2, [1, 1, 2])].map(|(context, axes)| Mesh {
+        context,
+        nodes: 2,
+        ..mesh(axes)
+    })
+}
+
+#[test]
+fn gathers_and_reductions_between_nodes_stay_in_the_loops() {
+    for mesh in on_two_nodes() {
+        for fsdp in [FsdpWeights::Resharded, FsdpWeights::Kept] {
+            let [shallow, deep] = [6, 12].map(|layers| {
+                let case = on_xla("gemma2", layers).under(RematPolicy::Minimal);
+                programs(
+                    &Case {
+                        fsdp,
+                        dtype: DType::BF16,
+                        ..case
+                    },
+                    mesh,
+                )
+                .map(work)
+            });
+            assert_eq!(shallow, deep, "{fsdp:?} on {mesh}");
+        }
+    }
+}
+
 /// Gemma 4's shared keys and values and its per-layer embeddings, and Qwen3-VL's DeepStack features, all
 /// reach a layer from further away than the layer before.
 #[test]
@@ -131,6 +167,52 @@ fn more_periods_of_unlike_layers_are_no_longer_a_program() {
         });
         assert_eq!(shallow, deep, "{family} under {remat:?}");
     }
+}
+
+#[test]
+fn a_micro_batch_is_padded_by_at_most_a_quarter_and_a_tile() {
+    let mut model = Case::of("llama").model(Mesh::ALONE);
+    model.buckets = Buckets::POWERS_OF_TWO;
+    let budget = BatchShape::largest(&model, 4432);
+    assert_eq!(BatchShape::largest_bucket(&model, 4432).tokens, 4480);
+    let mut sizes = BTreeSet::new();
+    // An evaluation's example may exceed the budget.
+    for tokens in 1..=6000 {
+        let given = BatchShape {
+            targets: tokens / 3,
+            ..BatchShape::new(tokens, 0)
+        };
+        let padded = given.bucket(&model, budget);
+        assert!((given.targets.max(1)..=padded.tokens).contains(&padded.targets));
+        assert!((tokens..=512.max(tokens * 5 / 4 + 128)).contains(&padded.tokens));
+        sizes.extend((2216..=4432).contains(&tokens).then_some(padded.tokens));
+    }
+    assert_eq!(Vec::from_iter(sizes), [2304, 2816, 3328, 3968, 4480]);
+}
+
+#[test]
+fn image_counts_share_programs() {
+    let mut model = Case::of("paligemma2").model(Mesh::ALONE);
+    model.buckets = Buckets::POWERS_OF_TWO;
+    let image = model
+        .decoder
+        .config
+        .vision
+        .as_ref()
+        .unwrap()
+        .fewest_tokens();
+    let budget = BatchShape::new(4096, 32 * image);
+    let padded = |count| {
+        BatchShape::new(4096, count * image)
+            .bucket(&model, budget)
+            .image_tokens
+    };
+    assert!((1..=40).all(|count| padded(count) >= count * image));
+    let counts = BTreeSet::from_iter((9..=32).map(padded));
+    assert_eq!(
+        Vec::from_iter(counts),
+        [12, 16, 24, 32].map(|count| count * image)
+    );
 }
 
 #[test]
@@ -185,8 +267,14 @@ fn token_rows_take_the_native_backends_step() {
 #[ignore = "needs XLA's CPU plugin"]
 fn bf16_takes_the_native_backends_step() {
     let mut case = on_xla("gemma2", 2);
-    case.dtype = DType::BF16;
-    case.check(&[[1, 2, 2]]);
+    (case.dtype, case.fsdp) = (DType::BF16, FsdpWeights::Kept);
+    case.check_on([on_two_nodes()[0]]);
+}
+
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn a_row_that_spans_devices_takes_the_native_backends_step() {
+    on_xla("gemma3_text", 4).check_on([on_two_nodes()[1]]);
 }
 
 #[test]

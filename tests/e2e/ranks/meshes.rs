@@ -7,22 +7,26 @@ use serde_json::json;
 use super::{F32, assert_alike, assert_two_ranks_alike};
 use crate::export::draw_weights;
 use crate::resuming::{assert_same, resumes, rewind, rows, sandbox, train};
-use crate::support::{Sandbox, fixture, read_json, read_text};
+use crate::support::{Metrics, Sandbox, column, fixture, read_json, read_text};
 use crate::vision::tensors;
 
 /// The global batch size and the number of attention heads: divisible by 1, 2, 3, 4 and 8 ranks.
 const ROUND: usize = 24;
 const TEXT: &str = "test_split_size=3 sample_prompts=the";
 
-/// Each mix of data, FSDP and tensor axes on 2, 3, 4 and 8 ranks.
-fn meshes() -> Vec<[usize; 3]> {
+/// Each mix of data, FSDP, context and tensor axes on 2, 3, 4 and 8 ranks.
+fn meshes() -> Vec<[usize; 4]> {
     let divisors = |whole: usize| (1..=whole).filter(move |&part| whole.is_multiple_of(part));
-    let mixes = |ranks| {
-        divisors(ranks).flat_map(move |data| {
-            divisors(ranks / data).map(move |fsdp| [data, fsdp, ranks / data / fsdp])
-        })
-    };
-    [2, 3, 4, 8].into_iter().flat_map(mixes).collect()
+    let mut meshes = Vec::new();
+    for ranks in [2, 3, 4, 8] {
+        for data in divisors(ranks) {
+            for fsdp in divisors(ranks / data) {
+                let left = ranks / data / fsdp;
+                meshes.extend(divisors(left).map(|context| [data, fsdp, context, left / context]));
+            }
+        }
+    }
+    meshes
 }
 
 /// A sandbox whose `model` is a fixture with enough heads for every mesh. Its other sizes are odd,
@@ -53,21 +57,21 @@ fn every_mesh_follows_one_process(sandbox: &Sandbox, turn: usize, data: &str) {
     let is_whole = std::env::var("FT_TEST_MESHES").is_ok_and(|which| which == "all");
     let methods = ["use_peft=false", "lora_target_modules=all-linear"];
     for (method_turn, method) in methods.into_iter().enumerate() {
-        let run = |[replicas, fsdp, tensor]: [usize; 3]| {
-            let output = format!("{replicas}x{fsdp}x{tensor}-{method_turn}");
+        let run = |[replicas, fsdp, context, tensor]: [usize; 4]| {
+            let output = format!("{replicas}x{fsdp}x{context}x{tensor}-{method_turn}");
             let settings = format!(
                 "{F32} {method} {data} model_name_or_path=model num_train_epochs=2 micro_batch_tokens=96 \
                  weight_decay=0.1 max_grad_norm=0.5 eval_strategy=epoch \
                  sample_max_new_tokens=3 per_device_train_batch_size={} --devices {} \
-                 fsdp_parallelism={fsdp} tensor_parallelism={tensor}",
+                 fsdp_parallelism={fsdp} context_parallelism={context} tensor_parallelism={tensor}",
                 ROUND / (replicas * fsdp),
-                replicas * fsdp * tensor
+                replicas * fsdp * context * tensor
             );
             let printed = train(sandbox, &output, &settings).succeeds().stdout;
             let sample = printed.split_once("Sample prompt").unwrap().1;
             (sample.split_once("Report").unwrap().0.to_owned(), output)
         };
-        let (expected, alone) = run([1, 1, 1]);
+        let (expected, alone) = run([1; 4]);
         for (index, mesh) in meshes().into_iter().enumerate() {
             if is_whole || index % 6 == 2 * turn + method_turn {
                 let (sample, output) = run(mesh);
@@ -95,6 +99,34 @@ fn paligemma_2_trains_alike_on_every_mesh() {
         2,
         "dataset_name=data/captions eval_exact_match=true",
     );
+}
+
+#[test]
+fn bf16_follows_one_process_within_two_percent_across_nodes() {
+    let sandbox = sandbox_with("gemma2", 2);
+    let losses = |output: &str, mesh: &str| {
+        let settings = format!(
+            "bf16=true use_peft=false model_name_or_path=model learning_rate=1e-2 max_steps=12 \
+             global_batch_size=8 micro_batch_tokens=48 save_strategy=no {mesh}"
+        );
+        train(&sandbox, output, &settings).succeeds();
+        column(&Metrics::read(sandbox.path(output)).train, "loss")
+    };
+    let expected = losses("alone", "");
+    assert!(expected[11] < 0.8 * expected[0], "{expected:?}");
+    for (output, mesh) in [
+        ("data", ""),
+        ("fsdp", "fsdp_parallelism=-1"),
+        ("kept", "fsdp_parallelism=2 reshard_after_forward=false"),
+        ("rows", "context_parallelism=2 tensor_parallelism=2"),
+    ] {
+        let found = losses(output, &format!("--nodes 2 --local --devices 2 {mesh}"));
+        let is_close = |(found, expected): (&f64, &f64)| (found / expected - 1.0).abs() < 0.02;
+        assert!(
+            found.len() == 12 && found.iter().zip(&expected).all(is_close),
+            "{output}: {found:?} against {expected:?}"
+        );
+    }
 }
 
 #[test]

@@ -57,6 +57,21 @@ fn released_runs_resume_with_the_releases_losses() {
 }
 
 #[test]
+fn released_runs_resume_on_several_ranks() {
+    for mesh in [
+        "--devices 2",
+        "--devices 3 fsdp_parallelism=-1",
+        "--devices 4 context_parallelism=2",
+        "--nodes 2 --local --devices 2 fsdp_parallelism=2",
+    ] {
+        let sandbox = sandbox();
+        for name in ["lora-interrupted", "full-interrupted"] {
+            assert_goes_on_as_released(&sandbox, name, &mut command(&sandbox, name, mesh));
+        }
+    }
+}
+
+#[test]
 fn released_results_and_checkpoints_export_and_report() {
     let sandbox = sandbox();
     for name in UNCHANGED {

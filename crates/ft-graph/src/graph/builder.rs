@@ -319,6 +319,16 @@ impl<O: Operator> Builder<O> {
         }
     }
 
+    /// Reshapes to `dims`, after cutting the elements to that number or padding them with zeros.
+    pub fn repack(&mut self, mut x: Value, dims: &[usize]) -> Value {
+        let elements = dims.iter().product();
+        if self.shape(x).elements() != elements {
+            let flat = self.flatten(x);
+            x = self.resize(flat, 0, elements);
+        }
+        self.reshape(x, dims)
+    }
+
     pub fn flatten(&mut self, x: Value) -> Value {
         self.reshape(x, &[self.shape(x).elements()])
     }
@@ -379,6 +389,12 @@ impl<O: Operator> Builder<O> {
         }
         let padded = self.concat(&pieces, partition.axis);
         self.slice(padded, partition.axis, 0, partition.length)
+    }
+
+    /// Undoes the division of a tensor among each of these groups in turn.
+    pub fn all_gather_stages(&mut self, groups: &[ProcessGroup], shard: Value) -> Value {
+        let gather = |x, &group| self.collective(CollectiveKind::AllGather, group, x);
+        groups.iter().rev().fold(shard, gather)
     }
 
     /// Sums `x` over the ranks of the group. Every rank gets the sum.

@@ -54,14 +54,17 @@ impl Partition {
     }
 }
 
-/// How a tensor is distributed over a mesh. Tensor parallelism divides it into partitions, and FSDP
-/// flattens each partition and divides it into shards.
+/// How a tensor is distributed over a mesh. Tensor parallelism divides it into partitions, and each
+/// partition is divided into shards of consecutive elements.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sharding {
     /// The shape of the full, unsharded tensor.
     pub whole: Shape,
     pub partition: Option<Partition>,
     pub mesh: Mesh,
+    /// Whether the data axis divides each FSDP shard further, as ZeRO does with master weights and
+    /// optimiser state. Otherwise its ranks hold copies.
+    pub over_data: bool,
 }
 
 /// A range of elements that is contiguous both in the full tensor and in a rank's shard.
@@ -84,13 +87,54 @@ impl Sharding {
         shape
     }
 
-    /// The shape of the shard that a rank stores.
+    /// The groups that divide a partition into FSDP's shards, each within the share of the one before.
+    pub fn fsdp_stages(&self) -> Vec<ProcessGroup> {
+        self.mesh.stages(self.mesh.fsdp_group()).collect()
+    }
+
+    /// The groups that divide an FSDP shard further, in the same way.
+    pub fn data_stages(&self) -> Vec<ProcessGroup> {
+        let stages = self.mesh.stages(self.mesh.data_group());
+        stages.filter(|_| self.over_data).collect()
+    }
+
+    /// All the groups that divide a partition into shards.
+    pub fn stages(&self) -> Vec<ProcessGroup> {
+        [self.fsdp_stages(), self.data_stages()].concat()
+    }
+
+    /// The number of shards in a partition.
+    pub fn shards(&self) -> usize {
+        let data = if self.over_data {
+            self.mesh.data_group().size
+        } else {
+            1
+        };
+        self.mesh.fsdp_group().size * data
+    }
+
+    /// The shape of the shard that a rank stores: whole rows if the shards divide them, so that a TPU
+    /// need not lay the tensor out anew, and otherwise a vector.
     pub fn local(&self) -> Shape {
-        let partition = self.partition_shape();
-        match self.mesh.fsdp {
-            1 => partition,
-            shards => Shape::new(partition.dtype, [partition.elements().div_ceil(shards)]),
+        let (mut shape, shards) = (self.partition_shape(), self.shards());
+        match shape.dims.first_mut() {
+            _ if shards == 1 => {}
+            Some(rows) if rows.is_multiple_of(shards) => *rows /= shards,
+            _ => shape.dims = vec![shape.elements().div_ceil(shards)],
         }
+        shape
+    }
+
+    /// The shape of a shard once it is all-gathered over these groups.
+    pub fn gathered(&self, groups: &[ProcessGroup]) -> Shape {
+        let mut shape = self.local();
+        groups.iter().for_each(|group| shape.dims[0] *= group.size);
+        shape
+    }
+
+    /// The shape of all of a partition's shards together, padding included.
+    pub fn padded(&self) -> Shape {
+        self.gathered(&self.stages())
     }
 
     /// The tensor-parallel ranks that hold replicas of the same partition.
@@ -101,7 +145,8 @@ impl Sharding {
     /// Whether this is the lowest rank that holds its shard. Together, such ranks hold every
     /// element exactly once.
     pub fn is_first_holder(&self, rank: usize) -> bool {
-        self.mesh.data_group().index(rank) == 0 && self.copies().index(rank) == 0
+        (self.over_data || self.mesh.data_group().index(rank) == 0)
+            && self.copies().index(rank) == 0
     }
 
     /// The ranges of the full tensor that make up a rank's shard, in order. The rest of the shard
@@ -119,7 +164,8 @@ impl Sharding {
         let chunks = partition.ranges(self.mesh.tensor_group().index(rank) / self.copies().size);
 
         let held = self.local().elements();
-        let first = self.mesh.fsdp_group().index(rank) * held;
+        let stages = self.stages().into_iter();
+        let first = held * stages.fold(0, |index, it| index * it.size + it.index(rank));
         let end = (first + held).min(self.partition_shape().elements());
         let mut segments = Vec::new();
         for index in first / taken.max(1)..end.div_ceil(taken.max(1)) {
@@ -183,12 +229,10 @@ mod tests {
     use super::*;
 
     impl Sharding {
-        /// Rebuilds the full tensor from the shards of the first [`Mesh::model_group`], in rank
-        /// order.
+        /// Rebuilds the full tensor from the shards of all ranks.
         fn join(&self, shards: &[Tensor]) -> Result<Tensor> {
             let whole = Tensor::zeros(self.whole.elements(), shards[0].dtype(), &Device::Cpu)?;
-            for rank in (0..self.mesh.model_group().size).filter(|&rank| self.is_first_holder(rank))
-            {
+            for rank in (0..self.mesh.ranks()).filter(|&rank| self.is_first_holder(rank)) {
                 let shard = shards[rank].flatten_all()?;
                 for segment in self.segments(rank) {
                     let part = shard.narrow(0, segment.at, segment.whole.len())?;
@@ -217,6 +261,7 @@ mod tests {
                 tensor: 2,
                 ..Mesh::ALONE
             },
+            over_data: false,
         };
         let whole = Tensor::arange(1_f32, 17.0, &Device::Cpu).unwrap();
         let shards = Vec::from_iter((0..6).map(|rank| sharding.cut(rank, &whole).unwrap()));
@@ -242,6 +287,7 @@ mod tests {
                     tensor,
                     ..Mesh::ALONE
                 },
+                over_data: random.random(),
             };
             let count = sharding.whole.elements() as f32;
             let whole = Tensor::arange(1.0, count + 1.0, &Device::Cpu).unwrap();
@@ -254,12 +300,9 @@ mod tests {
             let mut shards = Vec::new();
             for rank in 0..sharding.mesh.ranks() {
                 let partition = part(&whole, axis, partitions, rank % tensor / copies);
-                let expected = part(
-                    &partition.flatten_all().unwrap(),
-                    0,
-                    fsdp,
-                    rank / tensor % fsdp,
-                );
+                let ways = if sharding.over_data { data } else { 1 };
+                let index = rank / tensor % fsdp * ways + rank / tensor / fsdp % ways;
+                let expected = part(&partition.flatten_all().unwrap(), 0, fsdp * ways, index);
                 shards.push(sharding.cut(rank, &whole).unwrap());
                 assert_eq!(Shape::of(&shards[rank]), sharding.local());
                 assert_eq!(numbers(&shards[rank]), numbers(&expected), "{sharding:?}");

@@ -61,7 +61,8 @@ fn backward(g: &mut Builder, op: &Backward, all: &[Value]) -> Result<Vec<Value>>
     for wanted in &op.wanted {
         // `detach` makes a distinct value, which keeps two gradients apart when the op is given one
         // value as two of its inputs.
-        let value = g.detach(inputs[wanted.input]);
+        let value = g.convert(inputs[wanted.input], wanted.dtype);
+        let value = g.detach(value);
         inputs[wanted.input] = value;
         let total = if wanted.has_total {
             totals.next()

@@ -93,6 +93,7 @@ pub(super) fn vjp(
         Primitive::Collective(Collective { kind, group }) => match kind {
             CollectiveKind::AllReduce(Reduce::Sum) => g.all_reduce(group, dy),
             CollectiveKind::AllGather => g.collective(CollectiveKind::ReduceScatter, group, dy),
+            CollectiveKind::ReduceScatter => g.collective(CollectiveKind::AllGather, group, dy),
             _ => bail!("it has no derivative"),
         },
         _ => bail!("it has no derivative"),

@@ -209,6 +209,7 @@ impl BackwardSweep {
             RequestedGradient {
                 input,
                 has_total: total.flatten().is_some(),
+                dtype: g.dtype(node.inputs[input]),
             }
         };
         let (forward, arity) = (op.clone(), node.inputs.len());

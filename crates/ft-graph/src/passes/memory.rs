@@ -1,6 +1,9 @@
 //! Static memory planning: assigns each value a buffer before the program runs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    iter::successors,
+};
 
 use anyhow::{Result, ensure};
 use candle_core::DType;
@@ -105,6 +108,32 @@ pub fn last_mentions(graph: &Graph) -> Vec<usize> {
     last
 }
 
+/// Each state input that the graph replaces without reading it, and the value that can be computed
+/// straight into its buffer: the new value, or the one that in-place kernels turn into it.
+fn overwrites<'a>(graph: &Graph, in_place: impl Fn(usize) -> &'a [InPlace]) -> Vec<(Value, Value)> {
+    let uses = graph.use_counts();
+    // Each value that a node computes, and the input that it takes the place of, if any.
+    let mut computed = HashMap::new();
+    for (index, node) in graph.nodes.iter().enumerate() {
+        computed.extend(node.outputs.iter().map(|&output| (output, None)));
+        let pair = |it: &InPlace| (node.outputs[it.output], Some(node.inputs[it.input]));
+        computed.extend(in_place(index).iter().map(pair));
+    }
+    let is_private = |value: &Value| uses[value.index()] == 1 && computed.contains_key(value);
+    let source = |&(state, new): &(Value, Value)| {
+        let fits = graph.shape(new).bytes() == graph.shape(state).bytes();
+        let is_only_result = graph.results().filter(|&result| result == new).count() == 1;
+        let chain = successors(Some(new), |value| computed.get(value)?.filter(is_private));
+        (computed.contains_key(&new) && fits && is_only_result)
+            .then(|| (state, chain.last().unwrap_or(new)))
+    };
+    let unread = graph
+        .updates
+        .iter()
+        .filter(|(state, _)| uses[state.index()] == 0);
+    unread.filter_map(source).collect()
+}
+
 impl MemoryPlan {
     /// Plans the graph's buffers. `in_place` returns the in-place pairs of the kernel at a node's
     /// index.
@@ -143,6 +172,10 @@ impl MemoryPlan {
             if let BufferId::State(index) = plan.buffer(state) {
                 writable[index] = true;
             }
+        }
+
+        for (state, source) in overwrites(graph, &in_place) {
+            plan.buffers[source.index()] = Some(plan.buffer(state));
         }
 
         let (mentions, last_uses) = (last_mentions(graph), last_uses(graph));

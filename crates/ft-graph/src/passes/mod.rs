@@ -1,38 +1,44 @@
 //! Graph transformations. A training program goes through these in order:
-//! [`fuse_cross_entropy`], [`shard`], [`differentiate`], [`fuse`], [`recompute`], [`offload`],
-//! [`gather_weights`] and [`reduce_gradients`].
+//! [`fuse_cross_entropy`], [`shard`], [`gather_context`], [`differentiate`], [`fuse`], [`recompute`],
+//! [`offload`], [`gather_weights`] and [`reduce_gradients`].
 //!
 //! Each backend then picks from the rest. [`schedule`] overlaps communication with computation,
 //! [`fuse_norms`] and [`merge_projections`] form the GPU's larger kernels, [`decompose`] expands
 //! the ops that have no kernel, and a [`MemoryPlan`] assigns buffers.
 
+mod context_parallel;
 mod decompose;
 mod derivatives;
 mod differentiate;
-mod distribute;
 mod fuse;
 mod fuse_cross_entropy;
 mod fuse_norms;
+mod gather_weights;
 mod memory;
 mod merge_projections;
 mod offload;
 mod pack_weights;
 mod prune;
 mod recompute;
+mod reduce_gradients;
 mod schedule;
+mod sequence_parallel;
 mod shard;
+mod sibling_matmuls;
 
+pub use context_parallel::{CONTEXT_ROWS, context_chunks, gather_context};
 pub use decompose::decompose;
 pub use differentiate::{Variable, differentiate};
-pub use distribute::{Shardings, gather_weights, reduce_gradients};
 pub use fuse::fuse;
 pub use fuse_cross_entropy::fuse_cross_entropy;
 pub use fuse_norms::fuse_norms;
+pub use gather_weights::{ShardedWeight, gather_weights};
 pub use memory::{BufferId, InPlace, MemoryPlan, awaited_at, last_mentions};
 pub use merge_projections::merge_projections;
 pub use offload::offload;
 pub use pack_weights::{PackedWeight, WeightPacker};
 pub use prune::prune;
 pub use recompute::{recompute, recompute_nested};
-pub use schedule::schedule;
+pub use reduce_gradients::{StepPosition, local_sum, reduce_gradients};
+pub use schedule::{overlapped_transfers, schedule};
 pub use shard::shard;

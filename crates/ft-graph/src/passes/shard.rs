@@ -13,7 +13,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 
-use super::prune;
+use super::{prune, sequence_parallel::shard_sequence};
 use crate::{
     Binary, Builder, Graph, Mesh, Node, NodeOrigin, Op, Partition, Primitive, Value,
     graph::{LocalValue, Placement},
@@ -22,9 +22,11 @@ use crate::{
 
 /// Rewrites a forward pass for a mesh. `partition_of` returns the partition of the state with a
 /// given name, or `None` if it is replicated. The graph's outputs are replicated on every rank.
+/// With `sequence_parallel`, the ranks also share the rows of the residual stream.
 pub fn shard(
     mut graph: Graph,
     mesh: Mesh,
+    sequence_parallel: bool,
     partition_of: impl Fn(&str) -> Option<Partition>,
 ) -> Result<Graph> {
     graph.mesh = mesh;
@@ -62,7 +64,11 @@ pub fn shard(
         pass.g.update(state.value, new.value);
     }
     prune(&mut pass.g.graph);
-    pass.g.finish()
+    if !sequence_parallel {
+        return pass.g.finish();
+    }
+    let replicated = (pass.locals.values()).filter(|it| it.placement == Placement::Replicate);
+    shard_sequence(pass.g.finish()?, &replicated.map(|it| it.value).collect())
 }
 
 #[derive(Default)]

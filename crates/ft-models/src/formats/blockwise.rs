@@ -137,9 +137,7 @@ impl BlockwiseFormat {
 
     fn shardings(self, logical: &Sharding) -> Vec<Sharding> {
         let Sharding {
-            whole,
-            partition,
-            mesh,
+            whole, partition, ..
         } = logical;
         let Some(partition) = *partition else {
             let shapes = self.shapes(whole.elements()).into_iter();
@@ -147,7 +145,7 @@ impl BlockwiseFormat {
                 .map(|whole| Sharding {
                     whole,
                     partition: None,
-                    mesh: *mesh,
+                    ..*logical
                 })
                 .collect();
         };
@@ -161,7 +159,7 @@ impl BlockwiseFormat {
             Sharding {
                 whole: Shape::new(dtype, dims),
                 partition: Some(partition),
-                mesh: *mesh,
+                ..*logical
             }
         };
         [(DType::U8, codebook.codes_per_byte()), (DType::F32, block)]

@@ -56,7 +56,7 @@ impl WeightFormat for EightBit {
         let &Self::Frozen(scheme) = self else {
             return Dense.encode(logical, rank, source);
         };
-        let (tensor, fsdp) = (logical.mesh.tensor, logical.mesh.fsdp);
+        let tensor = logical.mesh.tensor;
         let partition = Sharding {
             mesh: Mesh {
                 tensor,
@@ -70,16 +70,12 @@ impl WeightFormat for EightBit {
             std::slice::from_ref(&partition),
         )?;
         let shard = |whole: Tensor| {
-            let mesh = Mesh {
-                fsdp,
-                ..Mesh::ALONE
-            };
-            Sharding {
+            let sharding = Sharding {
                 whole: Shape::of(&whole),
                 partition: None,
-                mesh,
-            }
-            .cut(logical.mesh.fsdp_group().index(rank), &whole)
+                ..*logical
+            };
+            sharding.cut(rank, &whole)
         };
         let dense = scheme.is_head.then_some(partition);
         dense.into_iter().chain(quantized).map(shard).collect()

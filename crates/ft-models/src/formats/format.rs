@@ -100,6 +100,6 @@ pub(super) fn per_partition(logical: &Sharding, mut shape: Shape) -> Sharding {
     Sharding {
         whole: shape,
         partition,
-        mesh: logical.mesh,
+        ..*logical
     }
 }

@@ -276,18 +276,9 @@ impl TokenMixer for SelfAttention {
         if matches!(self.kv, KvSource::Shared(_)) {
             return Vec::new();
         }
-        let (heads, tensor) = (kv_axis(&self.config), mesh.tensor);
-        let mesh = Mesh {
-            tensor,
-            ..Mesh::ALONE
-        };
-        let sharded = |(name, whole): (String, Shape)| {
-            let partition = heads.partition(1, whole.dims[1], tensor);
-            let sharding = Sharding {
-                whole,
-                partition: partition.filter(|_| !self.replicates_heads()),
-                mesh,
-            };
+        let sharded = |(name, whole)| {
+            let mut sharding = kv_axis(&self.config).cache_sharding(1, whole, mesh);
+            sharding.partition.take_if(|_| self.replicates_heads());
             (name, sharding)
         };
         self.kv_cache_tensors(kv_cache, dtype).map(sharded).into()

@@ -105,6 +105,7 @@ impl ShardAxis {
                 tensor,
                 ..Mesh::ALONE
             },
+            over_data: false,
         }
     }
 }
@@ -171,6 +172,7 @@ impl Parameter {
     }
 
     /// How the parameter's logical value is sharded over a mesh. Its gradient is sharded likewise.
+    /// No rank updates the same elements as another, so a trainable one is sharded over every axis.
     pub fn sharding(&self, mesh: Mesh) -> Sharding {
         let partition =
             |(at, axis): (usize, ShardAxis)| axis.partition(at, self.shape.dims[at], mesh.tensor);
@@ -178,6 +180,7 @@ impl Parameter {
             whole: self.shape.clone(),
             partition: self.tensor_parallel.and_then(partition),
             mesh,
+            over_data: self.trainable,
         }
     }
 

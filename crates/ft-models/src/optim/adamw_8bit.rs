@@ -28,9 +28,9 @@ fn scales_sharding(codes: &Sharding) -> Sharding {
     let count = codes.partition.map_or(1, |partition| partition.count);
     let blocks = codes.local().elements().div_ceil(AdamW8bit::BLOCK);
     Sharding {
-        whole: Shape::new(DType::F32, [count, codes.mesh.fsdp, blocks]),
+        whole: Shape::new(DType::F32, [count, codes.shards(), blocks]),
         partition: (count > 1).then_some(Partition::new(0, count, count)),
-        mesh: codes.mesh,
+        ..*codes
     }
 }
 

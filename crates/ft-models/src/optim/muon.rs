@@ -7,7 +7,7 @@ use candle_core::DType;
 use super::{Optimizer, StateSlot, adamw::for_parameter};
 use crate::nn::{Parameter, ParameterRole, layout::HEAD};
 use ft_graph::{
-    Builder, CollectiveKind, Dot, Mesh, Primitive, ProcessGroup, Sharding, Value,
+    Builder, Dot, Mesh, Primitive, ProcessGroup, Sharding, Value,
     ops::{AdamW, FusedMatmul, GlobalNorm, StepOperands},
 };
 
@@ -143,13 +143,9 @@ impl Muon {
 }
 
 /// All-gathers the ranks' shards into the whole matrix.
-fn gather(g: &mut Builder, sharding: &Sharding, mut x: Value) -> Value {
-    if sharding.mesh.fsdp > 1 {
-        let shape = sharding.partition_shape();
-        let padded = g.collective(CollectiveKind::AllGather, sharding.mesh.fsdp_group(), x);
-        let flat = g.resize(padded, 0, shape.elements());
-        x = g.reshape(flat, &shape.dims);
-    }
+fn gather(g: &mut Builder, sharding: &Sharding, shard: Value) -> Value {
+    let padded = g.all_gather_stages(&sharding.stages(), shard);
+    let x = g.repack(padded, &sharding.partition_shape().dims);
     (sharding.partition).map_or(x, |partition| g.gather_partitions(partition, x))
 }
 
@@ -181,13 +177,10 @@ fn own_shard(g: &mut Builder, sharding: &Sharding, mut x: Value) -> Value {
         );
         x = pick(g, stacked, holders, sharding.partition_shape().elements());
     }
-    if sharding.mesh.fsdp > 1 {
-        x = pick(
-            g,
-            x,
-            sharding.mesh.fsdp_group(),
-            sharding.local().elements(),
-        );
+    let mut length = sharding.padded().elements();
+    for group in sharding.stages() {
+        length /= group.size;
+        x = pick(g, x, group, length);
     }
     g.reshape(x, &sharding.local().dims)
 }

@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor};
 use super::Optimizer;
 use crate::nn::Parameter;
 use ft_graph::{
-    Builder, Feeds, Graph, Mesh, Shape, Unary, Value,
+    Builder, Feeds, Graph, Mesh, ProcessGroup, Shape, Unary, Value,
     ops::{GlobalNorm, StepOperands},
 };
 
@@ -122,7 +122,7 @@ impl OptimizerStep {
 /// The L2 norm of the whole model's gradient. This rank's shards are grouped by the number of
 /// tensor-parallel ranks that hold each, so that a replicated shard is counted once.
 fn global_norm(g: &mut Builder, by_replicas: &BTreeMap<usize, Vec<Value>>) -> Value {
-    let group = g.graph.mesh.model_group();
+    let group = ProcessGroup::all(g.graph.mesh.ranks());
     if let Some(gradients) = by_replicas.get(&1).filter(|_| group.size == 1) {
         return g.apply(GlobalNorm, gradients);
     }

@@ -73,14 +73,16 @@ fn all_gather_chunks(
     output: &mut [u8],
     stride: usize,
 ) -> Result<()> {
-    members.iter().for_each(|&member| world.send(member, own));
+    members
+        .iter()
+        .for_each(|&member| world.send_tensor(member, own));
     receive_chunks(world, members, output, stride)
 }
 
 /// Sends chunk `i` of the input to member `i`.
 fn send_chunks(world: &World, members: &[usize], input: &[u8], stride: usize) {
     for (index, &member) in members.iter().enumerate() {
-        world.send(member, &input[part(index, stride, input.len())]);
+        world.send_tensor(member, &input[part(index, stride, input.len())]);
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::{
     net::{Ipv4Addr, TcpListener, TcpStream, ToSocketAddrs},
+    sync::atomic::{AtomicUsize, Ordering},
     sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
@@ -12,7 +13,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    Coordinator, FailureCause, JobConfig, JobFailure, Secret, Timeouts,
+    Coordinator, FailureCause, JobConfig, JobFailure, Secret, Service, Timeouts,
     inbox::{Inbox, InboxContents},
     link::{CHUNK_BYTES, Channel, Frame, JoinRequest, Link},
     lock,
@@ -50,6 +51,7 @@ struct RankConnection {
     inbox: Arc<Inbox>,
     /// `None` in a job of one rank.
     link: Option<Arc<Link>>,
+    collective_bytes: AtomicUsize,
     timeouts: Timeouts,
     collective_time: Mutex<Duration>,
 }
@@ -75,6 +77,7 @@ impl World {
         let inbox = Arc::default();
         Self {
             connection: Arc::new(RankConnection {
+                collective_bytes: AtomicUsize::new(0),
                 inbox,
                 link,
                 timeouts,
@@ -115,6 +118,16 @@ impl World {
         size: usize,
         work: impl Fn(Self) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
+        Self::on_threads_of_nodes(1, size, work)
+    }
+
+    /// As [`Self::on_threads`], with ranks that take themselves to be on several machines.
+    pub fn on_threads_of_nodes<T: Send>(
+        nodes: usize,
+        ranks_per_node: usize,
+        work: impl Fn(Self) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let size = nodes * ranks_per_node;
         let job = JobConfig {
             size,
             secret: Secret::new(&Secret::random_text()),
@@ -125,7 +138,7 @@ impl World {
         let run_rank = |rank| {
             let info = RankInfo {
                 rank,
-                node: 0,
+                node: rank / ranks_per_node,
                 coordinator: coordinator.address().to_string(),
             };
             let world = Self::join(&info, &job)?;
@@ -222,6 +235,20 @@ impl World {
         }
     }
 
+    /// Sends a part of a collective's tensor, and counts it if it leaves this rank.
+    pub(super) fn send_tensor(&self, peer: usize, bytes: &[u8]) {
+        let leaving = if peer == self.rank { 0 } else { bytes.len() };
+        self.connection
+            .collective_bytes
+            .fetch_add(leaving, Ordering::Relaxed);
+        self.send(peer, bytes);
+    }
+
+    /// The bytes that collectives on the CPU have had this rank send to others.
+    pub fn collective_bytes(&self) -> usize {
+        self.connection.collective_bytes.load(Ordering::Relaxed)
+    }
+
     /// Sends a message to a rank, without waiting for that rank to receive it.
     pub fn send(&self, peer: usize, message: &[u8]) {
         let (peer, channel) = (self.launch_ranks[peer], self.channel);
@@ -236,14 +263,24 @@ impl World {
                 .inbox
                 .deliver(peer, channel, message.to_vec());
         };
-        let (whole, rest) = message.as_chunks::<CHUNK_BYTES>();
-        let chunk = |last| Frame::Chunk {
-            peer,
-            channel,
-            last,
+        link.send_message(peer, channel, message);
+    }
+
+    /// Starts answering other ranks' requests with `answer`, on a thread, until this rank leaves. Every
+    /// rank must start the same services in the same order, and none may leave while another still calls.
+    pub fn serve(&self, answer: impl Fn(&[u8]) -> Vec<u8> + Send + 'static) -> Result<Service> {
+        let (inbox, mut id) = (self.connection.inbox.clone(), 0);
+        inbox.change(|contents| {
+            (id, contents.services) = (contents.services, contents.services + 1)
+        });
+        let service = Service {
+            id,
+            inbox,
+            link: (self.connection.link.clone()).context("a lone rank has no one to serve")?,
+            launch_ranks: self.launch_ranks.clone(),
+            turn: Mutex::default(),
         };
-        (whole.iter()).for_each(|bytes| link.send(&chunk(false), bytes));
-        link.send(&chunk(true), rest);
+        service.answer_with(answer).map(|()| service)
     }
 
     /// Waits for the next message from a rank.

@@ -61,7 +61,10 @@ pub fn bytes(graph: &Graph, lowering: CpuLowering, threads: usize) -> usize {
             ));
         } else if let Composite::Attention(Attention { head_dim, .. }) = *op {
             attention = attention.max(attention::Attention::scratch_bytes(
-                rows,
+                match node.op {
+                    Op::Backward(_) => graph.shape(node.inputs[1]).dims[0],
+                    _ => rows,
+                },
                 columns / head_dim,
                 head_dim,
                 threads,

@@ -29,7 +29,8 @@ struct SavedTensors<'a> {
 }
 
 impl Attention<'_> {
-    /// Writes dq, dk and dv. Each example must attend only to its own keys, as in training.
+    /// Writes dq, dk and dv. Each example must attend only to its own keys, as in training. Under
+    /// context parallelism there are also keys that no query attends to.
     pub fn backward(self, out: Matrix, lse: Matrix, d_out: Matrix, gradients: AttentionGradients) {
         let AttentionGradients { mut dq, dk, dv } = gradients;
         let (heads, tokens) = (self.heads_in_a_task(), self.k.rows());
@@ -44,14 +45,20 @@ impl Attention<'_> {
                 .collect::<Vec<_>>()
         });
 
-        let mut tasks = Vec::new();
+        let skip = |by_part: &mut [Vec<MatrixMut>; 2], keys: usize| {
+            for sums in by_part.iter_mut().flatten() {
+                let mut unseen = sums.take_rows(keys);
+                (0..keys).for_each(|row| unseen.row(row).fill(0.0_f32));
+            }
+        };
+        let (mut tasks, mut reached) = (Vec::new(), 0);
         for queries in self.segments() {
             let mut dq = dq.take_rows(queries.len());
+            let keys = self.visible_to_any(queries.clone());
+            assert!(reached <= keys.start, "an example sees the keys of another");
+            skip(&mut by_part, keys.start - reached);
+            reached = keys.end;
             for task in self.tasks(queries, heads) {
-                assert_eq!(
-                    task.keys, task.queries,
-                    "an example sees the keys of another"
-                );
                 let [dk, dv] = by_part
                     .each_mut()
                     .map(|sums| sums[task.heads.start / heads].take_rows(task.keys.len()));
@@ -65,6 +72,7 @@ impl Attention<'_> {
                 ));
             }
         }
+        skip(&mut by_part, tokens - reached);
         let saved = SavedTensors { out, lse, d_out };
         tasks.sort_by_key(|(task, _)| task.order());
         map(tasks, |(task, gradients)| {
