@@ -22,7 +22,7 @@ use crate::{
     checkpoint::PromptFormat,
     config::Settings,
     engine::Engine,
-    load::{Loader, Purpose, classify_error, model_limits, open_model_on},
+    load::{DataRanks, Loader, Purpose, classify_error, model_limits, open_model_on},
     objectives::{MetricSums, Objective, Sft, TOKEN_ACCURACY},
     report::{Sample, StopShare, counter, describe_devices},
 };
@@ -87,9 +87,14 @@ impl Evaluator {
         let loader = Loader::on(mesh, &settings, &files, Purpose::Generation, &*backend)?;
         let (tokenizer, additions) = Tokenizer::for_settings(&files, &settings.data)?;
         let limits = model_limits(&loader.config, &additions);
-        let (data, is_conversational) =
-            Data::for_evaluation(&settings.data_config(), &tokenizer, limits, rows)
-                .map_err(classify_error)?;
+        let (data, is_conversational) = Data::for_evaluation(
+            DataRanks(world).if_several(),
+            &settings.data_config(),
+            &tokenizer,
+            limits,
+            rows,
+        )
+        .map_err(classify_error)?;
         let prompt_format = PromptFormat::of_data(&data, is_conversational, &tokenizer)?;
         log::info!("Model: {}", settings.model_name_or_path);
         log::info!("Data: {}", data.counts());

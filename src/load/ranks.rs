@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use ft_data::{Answer, Call, DataParallelShard, Ranks};
+use ft_data::{Answer, Call, Ranks};
 use ft_runtime::comm::World;
 
 pub struct DataRanks<'a>(pub &'a World);
@@ -15,11 +15,12 @@ impl DataRanks<'_> {
 }
 
 impl Ranks for DataRanks<'_> {
-    fn place(&self) -> DataParallelShard {
-        DataParallelShard {
-            rank: self.0.rank(),
-            size: self.0.size(),
-        }
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
     }
 
     fn all_gather(&self, own: String) -> Result<Vec<String>> {

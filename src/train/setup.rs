@@ -18,7 +18,8 @@ use crate::{
     config::{RunPosition, Settings, optimizer_step},
     engine::Engine,
     load::{
-        Loader, MemoryBudget, Model, Purpose, classify_error, model_limits, open_model_on, scratch,
+        DataRanks, Loader, MemoryBudget, Model, Purpose, classify_error, model_limits,
+        open_model_on, scratch,
     },
     objectives,
 };
@@ -76,8 +77,13 @@ fn load(
         rank: mesh.batch_group().index(world.rank()),
         size: mesh.batch_group().size,
     };
-    let data =
-        Data::prepare(&settings.data_config(), &tokenizer, limits).map_err(classify_error)?;
+    let data = Data::prepare_on(
+        DataRanks(world).if_several(),
+        &settings.data_config(),
+        &tokenizer,
+        limits,
+    )
+    .map_err(classify_error)?;
     let prompt_format = PromptFormat::of_data(&data.train, data.is_conversational, &tokenizer)?;
     let data = data.shard(shard);
     let batch_rows = settings.batch_rows();
@@ -231,6 +237,7 @@ fn load(
             checkpoint.as_ref(),
             optimizer.as_deref(),
         )?;
+        learner.engine.weights_changed();
     }
     world.barrier()?;
     Ok(PreparedRun::Ready(Box::new(TrainLoop {

@@ -7,6 +7,8 @@
 //! 3. `ingest` tokenises the row and computes its loss mask, using `tokenizer`, `chat` and `image`.
 //! 4. `store` keeps the result in temporary files.
 //!
+//! With [`Data::prepare_on`], the [`Ranks`] of a job divide that pass among them.
+//!
 //! A [`Dataset`] then serves the examples, packed or not, in an order that depends only on the seed
 //! and the epoch. Images are checked in that pass, and decoded with their batch. Token shards for
 //! pre-training are read on demand and need no such pass: see `tokens`.
@@ -23,6 +25,7 @@ mod ingest;
 mod limits;
 pub mod memory;
 mod prepare;
+mod ranks;
 mod row;
 mod settings;
 mod shuffle;
@@ -30,6 +33,7 @@ pub mod source;
 mod store;
 #[cfg(test)]
 mod tests;
+mod token_list;
 mod tokenizer;
 mod tokens;
 pub mod vqa;
@@ -43,6 +47,7 @@ pub use format::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, IGNORED_LABEL};
 pub use image::{Image, Processor, Prompt};
 pub use limits::{ModelLimits, PACKED_WIDTH};
 pub use prepare::{Data, Rows};
+pub use ranks::{Answer, Call, Ranks};
 pub use settings::{
     DataConfig, DataFiles, DataSettings, DatasetEntry, Packing, Sampling, Truncation,
 };

@@ -1,5 +1,4 @@
-//! Stores the tokens of all rows end to end in a temporary file, and their image references in
-//! another.
+//! Stores the tokens of all rows end to end, and their image references in a temporary file.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,35 +6,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
+use serde::de::DeserializeOwned;
 
 use crate::disk::{DiskList, DiskWriter};
 use crate::example::Example;
 use crate::format::Attachment;
 use crate::image::{PlacedImage, Processor, attach_images};
 use crate::limits::LengthLimit;
+use crate::ranks::{Extent, RankFiles};
 use crate::row::Origin;
 use crate::settings::Truncation;
-
-/// A token id, with its loss mask in the top bit.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct LabelledToken(u32);
-
-impl LabelledToken {
-    pub const ID_LIMIT: usize = 1 << 31;
-
-    pub fn new(id: u32, has_loss: bool) -> Self {
-        Self(id | u32::from(has_loss) << 31)
-    }
-
-    pub fn id(self) -> u32 {
-        self.0 << 1 >> 1
-    }
-
-    pub fn has_loss(self) -> bool {
-        self.0 >> 31 == 1
-    }
-}
+pub use crate::token_list::LabelledToken;
+use crate::token_list::{TokenList, TokenListWriter, pod_vector};
 
 /// A run of stored tokens, and the row that it is from.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -118,6 +100,8 @@ impl RowEntry {
 #[derive(Default)]
 pub struct RowBlock {
     tokens: Vec<LabelledToken>,
+    /// Where the tokens are instead, if the ranks have shared the work.
+    shared_tokens: Option<Extent>,
     attachments: Vec<u8>,
     entries: Vec<(RowEntry, Arc<str>)>,
 }
@@ -130,6 +114,36 @@ impl RowBlock {
     /// The token ids of all the block's rows, concatenated.
     pub fn ids(&self) -> Vec<u32> {
         self.tokens.iter().map(|token| token.id()).collect()
+    }
+
+    pub fn token_bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.tokens)
+    }
+
+    /// All that another rank must know of the block's rows, which is everything but their tokens.
+    pub fn summary(&self) -> Result<Vec<u8>> {
+        let entries = Vec::from_iter(self.entries.iter().map(|(entry, _)| *entry));
+        let file = self.entries.first().map_or("", |(_, file)| file);
+        let head = serde_json::to_vec(&(file, self.attachments.len()))?;
+        Ok([&head, &self.attachments, bytemuck::cast_slice(&entries)].concat())
+    }
+
+    /// The block of one file's rows that has this [summary](Self::summary), and its tokens at `tokens`.
+    pub fn from_summary(summary: &[u8], tokens: Extent) -> Result<Self> {
+        let ((file, attached), rest): ((String, usize), _) = split_json(summary)?;
+        let (attachments, entries) = rest
+            .split_at_checked(attached)
+            .context("a summary is cut short")?;
+        let file: Arc<str> = file.into();
+        Ok(Self {
+            tokens: Vec::new(),
+            shared_tokens: Some(tokens),
+            attachments: attachments.into(),
+            entries: pod_vector(entries)
+                .into_iter()
+                .map(|entry| (entry, file.clone()))
+                .collect(),
+        })
     }
 
     /// Truncates a row to `limit` and adds it to the block.
@@ -165,9 +179,16 @@ impl RowBlock {
     }
 }
 
+/// Parses the JSON value at the start of `bytes`, and returns it with the bytes that follow.
+pub fn split_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8])> {
+    let mut values = serde_json::Deserializer::from_slice(bytes).into_iter();
+    let value = values.next().context("a summary is empty")??;
+    Ok((value, &bytes[values.byte_offset()..]))
+}
+
 /// Appends blocks of rows to temporary files, which become a [`TokenStore`].
 pub struct TokenStoreWriter {
-    tokens: DiskWriter<LabelledToken>,
+    tokens: TokenListWriter,
     attachments: DiskWriter<u8>,
     entries: DiskWriter<RowEntry>,
     files: Vec<Arc<str>>,
@@ -176,7 +197,7 @@ pub struct TokenStoreWriter {
 impl TokenStoreWriter {
     pub fn new() -> Result<Self> {
         Ok(Self {
-            tokens: DiskWriter::new()?,
+            tokens: TokenListWriter::new()?,
             attachments: DiskWriter::new()?,
             entries: DiskWriter::new()?,
             files: Vec::new(),
@@ -198,14 +219,22 @@ impl TokenStoreWriter {
             self.entries.extend(&[entry])?;
         }
         self.attachments.extend(&block.attachments)?;
-        self.tokens.extend(&block.tokens)
+        match block.shared_tokens {
+            Some(tokens) => self.tokens.extend_shared(tokens),
+            None => self.tokens.extend(&block.tokens)?,
+        }
+        Ok(())
     }
 
     /// The store, and an entry for each row in the order of reading.
-    pub fn finish(self, processor: Option<Processor>) -> Result<(TokenStore, DiskList<RowEntry>)> {
+    pub fn finish(
+        self,
+        processor: Option<Processor>,
+        shared: Option<Arc<RankFiles>>,
+    ) -> Result<(TokenStore, DiskList<RowEntry>)> {
         Ok((
             TokenStore {
-                tokens: self.tokens.finish()?,
+                tokens: self.tokens.finish(shared)?,
                 attachments: self.attachments.finish()?,
                 processor,
                 files: self.files,
@@ -217,7 +246,7 @@ impl TokenStoreWriter {
 
 /// The tokenised rows of a run, from which examples are read by their [`TokenSpan`].
 pub struct TokenStore {
-    tokens: DiskList<LabelledToken>,
+    tokens: TokenList,
     attachments: DiskList<u8>,
     processor: Option<Processor>,
     files: Vec<Arc<str>>,
@@ -226,15 +255,18 @@ pub struct TokenStore {
 impl TokenStore {
     /// The examples at `spans`. Their images are decoded on every core.
     pub fn examples(&self, spans: Vec<TokenSpan>) -> Vec<Result<Example>> {
-        let example = |span| self.example(span);
+        let rows = match self.read(&spans) {
+            Ok(tokens) => Vec::from_iter(spans.into_iter().zip(tokens)),
+            Err(error) => return vec![Err(error)],
+        };
+        let example = |(span, tokens): (_, Vec<_>)| self.example(span, &tokens);
         match self.attachments.len() {
-            0 => spans.into_iter().map(example).collect(),
-            _ => spans.into_par_iter().map(example).collect(),
+            0 => rows.into_iter().map(example).collect(),
+            _ => rows.into_par_iter().map(example).collect(),
         }
     }
 
-    fn example(&self, span: TokenSpan) -> Result<Example> {
-        let tokens = self.read(span)?;
+    fn example(&self, span: TokenSpan, tokens: &[LabelledToken]) -> Result<Example> {
         let ids: Vec<u32> = tokens.iter().map(|token| token.id()).collect();
         let loss_mask: Vec<bool> = tokens.iter().map(|token| token.has_loss()).collect();
         let origin = self.origin(span);
@@ -266,7 +298,7 @@ impl TokenStore {
             return Ok(entry);
         }
         let shorter = RowEntry::new(
-            &self.read(entry.span)?,
+            &self.read(&[entry.span])?[0],
             &self.placed_images(entry.span)?,
             entry.span,
             limit,
@@ -290,9 +322,12 @@ impl TokenStore {
         Ok(placed)
     }
 
-    fn read(&self, span: TokenSpan) -> Result<Vec<LabelledToken>> {
-        self.tokens
-            .read(span.start..span.start + u64::from(span.len))
+    fn read(&self, spans: &[TokenSpan]) -> Result<Vec<Vec<LabelledToken>>> {
+        (self.tokens).read(
+            spans
+                .iter()
+                .map(|span| span.start..span.start + u64::from(span.len)),
+        )
     }
 
     pub fn origin(&self, span: TokenSpan) -> Origin {

@@ -179,6 +179,35 @@ fn a_run_in_a_bucket_is_locked_by_one_process_and_resumes_after_a_kill() {
 
 #[test]
 #[ignore = "needs SeaweedFS: `weed` on PATH, or at $FT_TEST_WEED"]
+fn every_rank_writes_and_reads_its_own_objects() {
+    let sandbox = sandbox();
+    let server = Server::start(&sandbox);
+    let settings = "use_peft=false lr_scheduler_type=constant --devices 2 tensor_parallelism=2";
+    for (steps, words) in [(2, "Saved s3://"), (4, "Resuming from s3://")] {
+        let ft = command(&sandbox, RUN, &format!("{settings} max_steps={steps}"));
+        let log = run(server.connect(ft).env("TMPDIR", sandbox.path("")))
+            .succeeds()
+            .stderr;
+        assert!(
+            log.contains(words) && !log.contains("cannot write"),
+            "{log}"
+        );
+    }
+    let keys = server.keys("team/first");
+    let any = |part: &str| keys.iter().any(|key| key.contains(part));
+    assert!(
+        any("checkpoint-4/optimizer/rank-00001") && !any("/."),
+        "{keys:?}"
+    );
+    for key in &keys {
+        sandbox.write(key, server.read(key));
+    }
+    train(&sandbox, "whole", &format!("{settings} max_steps=4")).succeeds();
+    assert_same(&sandbox, "team/first", "whole");
+}
+
+#[test]
+#[ignore = "needs SeaweedFS: `weed` on PATH, or at $FT_TEST_WEED"]
 fn token_shards_in_a_bucket_train_as_they_do_from_a_folder() {
     let sandbox = sandbox();
     let server = Server::start(&sandbox);

@@ -126,7 +126,13 @@ fn nodes_that_share_no_folder_save_and_resume() {
     let node = |sandbox, node| as_node(command(sandbox, "run", &settings), node, &address);
     let leader = Node::start(&first, "node", node(&first, 0));
     run(&mut node(&second, 1)).succeeds();
-    leader.ends(0, &["Resuming from run/checkpoint-2"]);
+    leader.ends(
+        0,
+        &[
+            "Resuming from run/checkpoint-2",
+            "Rank 1 cannot write to run",
+        ],
+    );
     assert_same(&first, "run", "whole");
     assert!(!second.path("run").exists());
 }

@@ -1,6 +1,9 @@
 //! Distributed training: jobs of several ranks, each a process.
 
 mod batches;
+mod checkpoints;
+mod data;
+mod evaluation;
 mod failures;
 mod launchers;
 mod meshes;

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use anyhow::{Error, Result, anyhow};
+use serde::{Deserialize, Serialize};
 
 use crate::counts::AffectedRows;
 use crate::row::Origin;
@@ -12,7 +13,7 @@ use ft_config::BadConfig;
 const MAX_LISTED: usize = 5;
 
 /// The bad rows of a data set, in file order.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct BadRows {
     count: u64,
     /// The first [`MAX_LISTED`] bad rows, each with its cause.

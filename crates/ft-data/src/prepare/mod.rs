@@ -11,9 +11,10 @@ use anyhow::Result;
 use crate::counts::Counts;
 use crate::dataset::{DataParallelShard, Dataset};
 use crate::disk::DiskWriter;
-use crate::ingest::{Ingest, MixtureMember, mixture};
+use crate::ingest::{Ingest, MixtureMember, Sharing, mixture};
 use crate::limits::{LengthLimit, ModelLimits};
 use crate::memory::TaskBudget;
+use crate::ranks::Ranks;
 use crate::settings::DataConfig;
 use crate::shuffle::{Shuffle, ShufflePurpose};
 use crate::store::TokenStoreWriter;
@@ -55,6 +56,17 @@ impl Data {
         tokenizer: &Tokenizer,
         limits: ModelLimits,
     ) -> Result<Self> {
+        Self::prepare_on(None, settings, tokenizer, limits)
+    }
+
+    /// Like [`Self::prepare`], with the same result, for one of several `ranks`. Each tokenises a
+    /// share of the rows, and later sends their tokens to whichever rank has them in a batch.
+    pub fn prepare_on(
+        ranks: Option<&dyn Ranks>,
+        settings: &DataConfig,
+        tokenizer: &Tokenizer,
+        limits: ModelLimits,
+    ) -> Result<Self> {
         if let Some(tokens) = TokenData::find(settings, tokenizer, limits)? {
             let (train, eval) = tokens.splits()?;
             let dataset =
@@ -69,7 +81,14 @@ impl Data {
             });
         }
         let members = MixtureMember::for_training(settings)?;
-        Self::prepare_as(SplitKind::Train, members, settings, tokenizer, limits)
+        Self::prepare_as(
+            ranks,
+            SplitKind::Train,
+            members,
+            settings,
+            tokenizer,
+            limits,
+        )
     }
 
     /// The most bytes that a rank takes to decode images and to hold them, in batches of `rows`.
@@ -94,6 +113,7 @@ impl Data {
 
     /// The rows to evaluate, and whether they are chats. If there is a test split, no other is read.
     pub fn for_evaluation(
+        ranks: Option<&dyn Ranks>,
         settings: &DataConfig,
         tokenizer: &Tokenizer,
         limits: ModelLimits,
@@ -124,13 +144,14 @@ impl Data {
                 (SplitKind::Eval, MixtureMember::for_training(settings)?)
             }
         };
-        let data = Self::prepare_as(kind, members, settings, tokenizer, limits)?;
+        let data = Self::prepare_as(ranks, kind, members, settings, tokenizer, limits)?;
         Ok((data.eval.unwrap_or(data.train), data.is_conversational))
     }
 
     /// Reads `members` into the `train` field. The result has an `eval` split only if `kind` is
     /// `Train`.
     fn prepare_as(
+        ranks: Option<&dyn Ranks>,
         kind: SplitKind,
         members: Vec<MixtureMember>,
         settings: &DataConfig,
@@ -159,6 +180,16 @@ impl Data {
             .filter_map(|member| Some((member.spec.name.clone(), member.fraction?)))
             .collect();
 
+        // Held-out rows are chosen later, so every row is read with the longer of the two length
+        // limits.
+        let longer = data.eval_max_length.filter(|_| holds_out).unwrap_or(0);
+        let limit = LengthLimit {
+            length: splits[0].limit.length.max(longer),
+            ..splits[0].limit
+        };
+        // Truncating the training rows again would make every rank fetch all their tokens.
+        let ranks = ranks.filter(|_| limit.length == splits[0].limit.length);
+        let sharing = ranks.map(Sharing::new).transpose()?;
         let mut ingest = Ingest {
             settings: data,
             tokenizer,
@@ -166,6 +197,7 @@ impl Data {
             processor,
             vocabulary: limits.vocabulary,
             budget: &TaskBudget::new(settings.max_memory),
+            sharing: sharing.as_ref(),
             has_chats: false,
             decoding_bytes: 0,
         };
@@ -178,13 +210,6 @@ impl Data {
             counts.skipped.extend(skipped);
             Ok(start..store.rows())
         };
-        // Held-out rows are chosen later, so every row is read with the longer of the two length
-        // limits.
-        let longer = data.eval_max_length.filter(|_| holds_out).unwrap_or(0);
-        let limit = LengthLimit {
-            length: splits[0].limit.length.max(longer),
-            ..splits[0].limit
-        };
         let mut train_rows = members
             .into_iter()
             .map(|member| read(member, limit, &mut splits[0].counts))
@@ -193,7 +218,10 @@ impl Data {
             .into_iter()
             .map(|member| read(member, splits[1].limit, &mut splits[1].counts))
             .collect::<Result<Vec<_>>>()?;
-        let (store, entries) = store.finish(processor.cloned())?;
+        let (store, entries) = store.finish(
+            processor.cloned(),
+            sharing.as_ref().map(|it| it.files.clone()),
+        )?;
         let store = Arc::new(store);
 
         mixture::apply_fractions(&mut train_rows, &fractions);

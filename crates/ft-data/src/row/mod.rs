@@ -6,6 +6,7 @@ pub mod columns;
 use std::fmt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 /// A row's values by column.
@@ -41,7 +42,8 @@ impl Row {
 }
 
 /// Where a row is, for messages. Displays as `file:line`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "OriginFields", into = "OriginFields")]
 pub struct Origin {
     /// The file as the user would name it.
     pub file: Arc<str>,
@@ -50,6 +52,24 @@ pub struct Origin {
     pub line: u64,
     /// The row's number in a spreadsheet, where cells of several lines make it differ from `line`.
     pub spreadsheet_row: Option<u64>,
+}
+
+type OriginFields = (String, u64, Option<u64>);
+
+impl From<OriginFields> for Origin {
+    fn from((file, line, spreadsheet_row): OriginFields) -> Self {
+        Self {
+            file: file.into(),
+            line,
+            spreadsheet_row,
+        }
+    }
+}
+
+impl From<Origin> for OriginFields {
+    fn from(origin: Origin) -> Self {
+        (origin.file.to_string(), origin.line, origin.spreadsheet_row)
+    }
 }
 
 impl Origin {

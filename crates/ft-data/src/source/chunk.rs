@@ -28,8 +28,13 @@ pub struct Chunk {
     file: Arc<str>,
     /// Where the file is, for resolving the image paths in its rows. `DataFile::chunks` sets it.
     pub(super) location: Option<FileLocation>,
+    /// The chunk's place in its source. `DataSource` sets it.
+    pub place: ChunkPlace,
     body: ChunkBody,
 }
+
+/// The number of a part of a source that can be read by itself, and of a chunk within that part.
+pub type ChunkPlace = [usize; 2];
 
 enum ChunkBody {
     Text {
@@ -67,6 +72,7 @@ impl Chunk {
         Self {
             file,
             location: None,
+            place: ChunkPlace::default(),
             body: ChunkBody::Columns { batch, first_row },
         }
     }
@@ -119,6 +125,21 @@ impl Chunk {
             Some(location) => location.beside(&path.to_string_lossy()),
             None => Ok(path.into()),
         }
+    }
+
+    /// Whether the files that the rows name are downloaded, and so are only on the machine that reads them.
+    pub fn downloads_files(&self) -> bool {
+        matches!(self.location, Some(FileLocation::Hub { .. }))
+    }
+
+    /// Continues a hash with the chunk's text, or with its size if it has columns.
+    pub fn hash(&self, earlier: u64) -> u64 {
+        let sizes = [self.row_count(), self.bytes()];
+        let bytes = match &self.body {
+            ChunkBody::Text { text, .. } => text.as_bytes(),
+            ChunkBody::Columns { .. } => bytemuck::cast_slice(&sizes),
+        };
+        xxhash_rust::xxh3::xxh3_64_with_seed(bytes, earlier)
     }
 
     /// How many items [`Self::rows`] yields, known without parsing.
@@ -244,6 +265,7 @@ pub(super) fn gather(
         Some(Ok(Chunk {
             file: file.clone(),
             location: None,
+            place: ChunkPlace::default(),
             body,
         }))
     }))

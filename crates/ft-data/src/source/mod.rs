@@ -33,12 +33,13 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 pub use crate::row::Origin;
-pub use chunk::Chunk;
 use chunk::Chunks;
+pub use chunk::{Chunk, ChunkPlace};
 pub(crate) use conventions::{infer_splits, listed};
 pub(crate) use file::is_data_file;
 use file::{DataFile, FileFormat};
 use ft_hub::Hub;
+use location::FileLocation;
 pub(crate) use passages::Passage;
 use passages::Passages;
 pub(crate) use slice::Slice;
@@ -67,7 +68,19 @@ impl DataSource {
         Self::resolve_with(&Hub::from_env(), spec)
     }
 
+    /// Like [`Self::resolve`], but every file is downloaded only when reading reaches it.
+    pub fn find(spec: &SourceSpec) -> Result<Self> {
+        Self::find_with(&Hub::from_env(), spec)
+    }
+
     fn resolve_with(hub: &Hub, spec: &SourceSpec) -> Result<Self> {
+        let source = Self::find_with(hub, spec)?;
+        let whole = source.parts.iter().filter(|part| part.rows.end == u64::MAX);
+        (whole.flat_map(|part| &part.files)).try_for_each(DataFile::download)?;
+        Ok(source)
+    }
+
+    fn find_with(hub: &Hub, spec: &SourceSpec) -> Result<Self> {
         let slices = Slice::parse_sum(&spec.split)?;
         let splits = Splits::find(hub, spec)?;
         let part = |slice: &Slice| {
@@ -80,9 +93,6 @@ impl DataSource {
                 spec.split,
                 spec.name
             );
-            if rows.end == u64::MAX {
-                files.iter().try_for_each(DataFile::download)?;
-            }
             Ok(SplitSlice {
                 files,
                 rows,
@@ -105,13 +115,65 @@ impl DataSource {
 
     /// The rows in file order, about a megabyte at a time. The first error ends them.
     pub fn chunks(&self) -> impl Iterator<Item = Result<Chunk>> + Send + use<> {
-        let mut chunks = self.parts.clone().into_iter().flat_map(SplitSlice::chunks);
+        self.chunks_in(|_| true)
+    }
+
+    /// The chunks of those units whose numbers `is_wanted` accepts.
+    pub fn chunks_in(
+        &self,
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Box<dyn Iterator<Item = Result<Chunk>> + Send> {
+        let mut units = Vec::from_iter(self.units().enumerate());
+        units.retain(|(number, _)| is_wanted(*number));
+        let mut chunks = units.into_iter().flat_map(|(number, unit)| {
+            unit.chunks().enumerate().map(move |(index, chunk)| {
+                let mut chunk = chunk?;
+                chunk.place = [number, index];
+                Ok(chunk)
+            })
+        });
         let mut failed = false;
-        iter::from_fn(move || {
-            let next = if failed { None } else { chunks.next() }?;
+        Box::new(iter::from_fn(move || {
+            let next: Result<_> = if failed { None } else { chunks.next() }?;
             failed = next.is_err();
             Some(next)
+        }))
+    }
+
+    /// The parts that can be read by themselves: each file of a whole split, and each slice, since a
+    /// slice counts rows across files.
+    fn units(&self) -> impl Iterator<Item = SplitSlice> {
+        self.parts.iter().flat_map(|part| {
+            let size = if part.rows == (0..u64::MAX) {
+                1
+            } else {
+                usize::MAX
+            };
+            part.files.chunks(size).map(|files| SplitSlice {
+                files: files.into(),
+                rows: part.rows.clone(),
+                needed: part.needed.clone(),
+            })
         })
+    }
+
+    pub fn unit_count(&self) -> usize {
+        self.units().count()
+    }
+
+    /// A hash of the files' names, and of their sizes or their commit on the Hub. No file is read.
+    pub fn listing_hash(&self) -> u64 {
+        let describe = |file: &DataFile| match &file.location {
+            FileLocation::Disk(path) => format!(
+                "{} {:?}",
+                file.name,
+                path.metadata().map(|it| it.len()).ok()
+            ),
+            FileLocation::Hub { repo, path } => format!("{path} {}", repo.commit()),
+            FileLocation::Memory(_) => file.name.to_string(),
+        };
+        let files = self.parts.iter().flat_map(|part| &part.files);
+        xxhash_rust::xxh3::xxh3_64(Vec::from_iter(files.map(describe)).join("\n").as_bytes())
     }
 
     /// The files as whole documents, in order and a passage at a time, or `None` unless they are

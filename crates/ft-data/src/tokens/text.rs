@@ -45,6 +45,7 @@ pub fn tokenise(
         processor: None,
         vocabulary,
         budget: &TaskBudget::new(None),
+        sharing: None,
         has_chats: false,
         decoding_bytes: 0,
     };

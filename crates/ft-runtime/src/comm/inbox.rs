@@ -25,6 +25,10 @@ pub struct InboxContents {
     pub nodes: Option<Vec<usize>>,
     /// The unread messages, by sender and channel.
     pub messages: HashMap<(usize, Channel), VecDeque<Vec<u8>>>,
+    /// The unanswered requests to each service, with their senders.
+    pub requests: HashMap<usize, VecDeque<(usize, Vec<u8>)>>,
+    /// The number of services that this rank has started.
+    pub services: usize,
     pub store: HashMap<String, Vec<u8>>,
     pub failure: Option<JobFailure>,
     pub has_left: bool,
@@ -106,9 +110,17 @@ impl Inbox {
     }
 
     pub fn deliver(&self, sender: usize, channel: Channel, message: Vec<u8>) {
-        self.change(|contents| {
-            let queue = contents.messages.entry((sender, channel)).or_default();
-            queue.push_back(message);
+        self.change(|contents| match channel {
+            Channel::Request(id) => contents
+                .requests
+                .entry(id)
+                .or_default()
+                .push_back((sender, message)),
+            _ => contents
+                .messages
+                .entry((sender, channel))
+                .or_default()
+                .push_back(message),
         });
     }
 

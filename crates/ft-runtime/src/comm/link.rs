@@ -24,6 +24,10 @@ pub enum Channel {
     Main,
     /// The channel of the thread that saves checkpoints.
     Checkpoint,
+    /// Requests to the [`Service`](super::Service) of this number.
+    Request(usize),
+    /// That service's replies.
+    Reply(usize),
 }
 
 /// A frame's header, sent as JSON. `Chunk` and `Put` are followed by a payload of bytes.
@@ -99,6 +103,18 @@ impl Link {
     pub fn send(&self, frame: &Frame, bytes: &[u8]) {
         let _writing = lock(&self.writing);
         let _ = self.write(frame, bytes);
+    }
+
+    /// Sends a message to the rank that joined as `peer`.
+    pub fn send_message(&self, peer: usize, channel: Channel, message: &[u8]) {
+        let (whole, rest) = message.as_chunks::<CHUNK_BYTES>();
+        let chunk = |last| Frame::Chunk {
+            peer,
+            channel,
+            last,
+        };
+        (whole.iter()).for_each(|bytes| self.send(&chunk(false), bytes));
+        self.send(&chunk(true), rest);
     }
 
     fn write(&self, frame: &Frame, bytes: &[u8]) -> io::Result<()> {

@@ -14,6 +14,8 @@ mod link;
 mod membership;
 #[cfg(feature = "cuda")]
 mod nccl;
+mod nccl_log;
+mod service;
 #[cfg(test)]
 mod tests;
 mod world;
@@ -27,6 +29,8 @@ pub use handshake::Secret;
 pub use link::Channel;
 #[cfg(feature = "cuda")]
 pub use nccl::Nccl;
+pub use nccl_log::log_nccl_to;
+pub use service::Service;
 pub use world::{RankInfo, World};
 
 /// What the coordinator and every rank must agree on before the rendezvous.
