@@ -103,10 +103,14 @@ fn show(plan: &Forecast) -> Result<()> {
         (
             "Micro-batches",
             format!(
-                "{} on each device, of up to {} tokens, with remat_policy={}",
+                "{} on each device, of up to {} tokens, with remat_policy={}{}",
                 plan.micro_batches_per_step,
                 count(plan.micro_batch_tokens),
-                plan.remat_policy
+                plan.remat_policy,
+                match plan.reshard_after_forward {
+                    Some(false) => " and the weights kept gathered",
+                    _ => "",
+                }
             ),
         ),
     ];

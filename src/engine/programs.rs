@@ -232,7 +232,9 @@ fn is_saved(policy: RematPolicy, node: &Node) -> bool {
     match policy {
         RematPolicy::None => true,
         RematPolicy::Minimal => is_projection || is_reduced,
-        RematPolicy::SaveQkvProj | RematPolicy::QkvProjOffloaded => is_projection && is_qkv(),
+        RematPolicy::SaveQkvProj | RematPolicy::QkvProjOffloaded => {
+            (is_projection && is_qkv()) || is_reduced
+        }
         RematPolicy::Full | RematPolicy::Chunked | RematPolicy::Nested | RematPolicy::Offloaded => {
             false
         }

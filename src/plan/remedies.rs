@@ -49,6 +49,9 @@ pub(super) fn remedies(planner: &Planner, settings: &Settings, model: &Model) ->
         settings
             .gradient_checkpointing
             .map(|_| "gradient_checkpointing"),
+        settings
+            .reshard_after_forward
+            .map(|_| "reshard_after_forward"),
     ];
     let chosen = Vec::from_iter(chosen.into_iter().flatten()).join(" and ");
     if !chosen.is_empty() {
@@ -56,6 +59,7 @@ pub(super) fn remedies(planner: &Planner, settings: &Settings, model: &Model) ->
             micro_batch_tokens: None,
             remat_policy: None,
             gradient_checkpointing: None,
+            reshard_after_forward: None,
             ..settings.clone()
         };
         remedies.extend(tried(format!("leave {chosen} unset"), &open, mesh, longest));
@@ -75,6 +79,27 @@ pub(super) fn remedies(planner: &Planner, settings: &Settings, model: &Model) ->
             longest,
         ));
     }
+
+    // Context parallelism takes its devices from the data axis first, and then from FSDP.
+    let replicas = mesh.batch_group().size;
+    let mut factors = (1..=replicas.ilog2()).map(|power| 1 << power);
+    remedies.extend(factors.find_map(|factor| {
+        let fsdp = mesh.fsdp.min(replicas / factor);
+        let (data, context) = (replicas / factor / fsdp, mesh.context * factor);
+        let spanned = Mesh {
+            data,
+            fsdp,
+            context,
+            ..mesh
+        };
+        let rest = if fsdp == mesh.fsdp {
+            String::new()
+        } else {
+            format!(" fsdp_parallelism={fsdp}")
+        };
+        let change = format!("context_parallelism={context}{rest}");
+        (spanned.ranks() == mesh.ranks()).then(|| tried(change, settings, spanned, longest))?
+    }));
 
     let halves = (0..longest.next_power_of_two().ilog2())
         .rev()

@@ -95,8 +95,9 @@ fn a_125b_model_is_planned_for_two_slices_offline() {
         );
     }
     assert!(number(&plan, "/micro_batches_per_step") <= 2.0, "{plan}");
-    // `qkv_proj_offloaded` offloads each layer's queries, keys and values, in bf16.
-    let offloaded = 64.0 * 3.0 * 1024.0 * 2.0 * number(&plan, "/micro_batch_tokens");
+    // `qkv_proj_offloaded` offloads each layer's queries, keys and values, and its share of the
+    // attention's output, in bf16.
+    let offloaded = 64.0 * (3.0 * 1024.0 + 512.0) * 2.0 * number(&plan, "/micro_batch_tokens");
     near(number(&plan, "/offloaded_per_device"), offloaded);
 
     let parts = plan["memory_per_device"].as_object().unwrap().values();
@@ -137,6 +138,20 @@ fn fsdp_keeps_its_weights_gathered_only_if_they_fit() {
     );
     let sent = [kept, resharded].map(|it| number(&it, "/collective_bytes_per_step/fsdp"));
     assert!(sent[0] < 0.65 * sent[1], "{sent:?}");
+}
+
+#[test]
+fn a_row_that_is_too_long_for_a_device_is_offered_context_parallelism() {
+    let settings = "model_name_or_path=google/gemma-2b use_peft=true max_length=1048576 \
+        per_device_train_batch_size=1 remat_policy=chunked compile_topology=h100-8";
+    let plan = plan(&Sandbox::offline(), settings);
+    let changes = plan["would_fit"].as_array().unwrap();
+    assert!(
+        changes
+            .iter()
+            .any(|it| it["change"] == "context_parallelism=2"),
+        "{plan}"
+    );
 }
 
 #[test]

@@ -235,26 +235,31 @@ fn a_tensor_parallel_block_gathers_and_scatters_twice_in_each_direction_with_an_
 
 #[test]
 fn the_ranks_that_share_a_row_share_each_blocks_saved_input() {
-    let saved = |mesh: Mesh| {
+    let saved = |mesh: Mesh, remat| {
         let [shallow, deep] = [LAYERS, 2 * LAYERS].map(|layers| {
             let config = json!({"model_type": "llama", "num_hidden_layers": layers});
             let model = Model {
                 mesh,
                 ..model(&config, lora(0.0), &[])
             };
-            slot_bytes(&program(&model, RematPolicy::Full, StepPosition::of(1, 3)))
+            slot_bytes(&program(&model, remat, StepPosition::of(1, 3)))
         });
         (deep - shallow) / LAYERS
     };
     let whole = 512 * 4096 * 2;
-    assert_eq!(saved(mesh([1, 1, 4])), whole / 4);
-    assert_eq!(
-        saved(Mesh {
-            context: 4,
-            ..mesh([1, 1, 2])
-        }),
-        whole / 8
-    );
+    for remat in [RematPolicy::Full, RematPolicy::Chunked] {
+        assert_eq!(saved(mesh([1, 1, 4]), remat), whole / 4);
+        assert_eq!(
+            saved(
+                Mesh {
+                    context: 4,
+                    ..mesh([1, 1, 2])
+                },
+                remat
+            ),
+            whole / 8
+        );
+    }
 }
 
 #[test]

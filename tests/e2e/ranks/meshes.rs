@@ -115,7 +115,7 @@ fn bf16_follows_one_process_within_two_percent_across_nodes() {
     let expected = losses("alone", "");
     assert!(expected[11] < 0.8 * expected[0], "{expected:?}");
     for (output, mesh) in [
-        ("data", ""),
+        ("replicas", ""),
         ("fsdp", "fsdp_parallelism=-1"),
         ("kept", "fsdp_parallelism=2 reshard_after_forward=false"),
         ("rows", "context_parallelism=2 tensor_parallelism=2"),

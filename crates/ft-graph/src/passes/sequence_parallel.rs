@@ -69,8 +69,16 @@ impl SequencePass {
             let own = self.g.apply(node.op, &inputs);
             self.own.insert(output, own);
         } else {
+            let joins_chunks = node.op == Op::Primitive(Primitive::Concat { axis: 0 })
+                && node.inputs.iter().all(is_split);
             node.inputs.iter_mut().for_each(|x| *x = self.whole(*x));
             self.g.graph.nodes.push(node);
+            // An FFN that ran in chunks ends its block, whose output is saved as a rank's rows.
+            if can_split && joins_chunks {
+                let own = self.own_rows(output);
+                self.own.insert(output, own);
+                self.gathered.insert(output, output);
+            }
         }
     }
 

@@ -3,6 +3,10 @@
 use candle_core::DType;
 
 use super::{
+    arguments::{
+        accumulator, adamw_step, attend, bounds, first, gradients, head, head_gradients, norm,
+        vocab_shard, write_totals,
+    },
     kernel::Kernel,
     operand::{InputOperand, OutputOperand, float, is_readable},
     quantized, recurrent,
@@ -14,15 +18,11 @@ use crate::kernels::cpu::{
     int8::Int8Engine,
     linear_cross_entropy,
     matmul::{self, MatmulEngine},
-    norm::Norm,
     rope,
 };
 use ft_graph::{
     Backward, Binary, Composite, Graph, Node, Op, Primitive, Unary,
-    ops::{
-        AdamW, AdamW8bit, Attention, Dropout, EmbeddingLookup, FusedMatmul, Glu,
-        LinearCrossEntropy, Pool, RmsNorm, VocabParallelLogProbs,
-    },
+    ops::{AdamW8bit, Dropout, EmbeddingLookup, FusedMatmul, Glu, Pool, RmsNorm},
     passes::InPlace,
     random,
 };
@@ -364,52 +364,6 @@ fn reads_codes(node: &Node) -> bool {
     )
 }
 
-/// The first `N` outputs, each borrowed mutably.
-fn first<'t, 'a, const N: usize>(
-    targets: &'t mut [OutputOperand<'a>],
-) -> [&'t mut OutputOperand<'a>; N] {
-    targets
-        .first_chunk_mut()
-        .expect("the graph was verified")
-        .each_mut()
-}
-
-/// For each of the forward op's first `N` inputs: if its gradient is requested, the output that
-/// receives it and whether to overwrite that or add to it.
-fn gradients<'t, 'a, const N: usize>(
-    backward: &Backward,
-    targets: &'t mut [OutputOperand<'a>],
-) -> [Option<(&'t mut OutputOperand<'a>, Write)>; N] {
-    let mut by_input = std::array::from_fn(|_| None);
-    for (wanted, target) in backward.wanted.iter().zip(targets) {
-        by_input[wanted.input] = Some((
-            target,
-            if wanted.has_total {
-                Write::Add
-            } else {
-                Write::Replace
-            },
-        ));
-    }
-    by_input
-}
-
-/// Prepares a gradient's buffer for a kernel that can only add: zeroes it unless it holds a running
-/// total.
-fn accumulator<'t, 'a>(
-    (target, mode): (&'t mut OutputOperand<'a>, Write),
-) -> &'t mut OutputOperand<'a> {
-    if mode == Write::Replace {
-        target.bytes.fill(0);
-    }
-    target
-}
-
-/// The lower and the upper bound among a clamp's inputs.
-fn bounds(x: &[InputOperand]) -> [f32; 2] {
-    [1, 2].map(|input| x[input].elements()[0])
-}
-
 fn gather(scale: f32) -> Kernel {
     Kernel::new(move |x, y| embedding::gather(x[0].matrix(), x[1].elements(), scale, y[0].matrix()))
 }
@@ -424,111 +378,5 @@ fn norm_backward(op: RmsNorm, wants: Backward) -> Kernel {
         });
         let (inputs, dy) = (&x[..wants.arity], x[wants.arity].matrix());
         norm(op, inputs).backward(x[0].matrix(), dy, dx, totals);
-    })
-}
-
-fn norm<'a>(RmsNorm { epsilon, offset }: RmsNorm, x: &[InputOperand<'a>]) -> Norm<'a> {
-    Norm {
-        weight: x[1].elements(),
-        bias: x.get(2).map(InputOperand::elements),
-        offset,
-        epsilon,
-    }
-}
-
-fn attend<'a>(
-    op: Attention,
-    engine: MatmulEngine,
-    x: &[InputOperand<'a>],
-) -> attention::Attention<'a> {
-    let Attention {
-        head_dim,
-        scale,
-        soft_cap,
-        window,
-    } = op;
-    let [q, k, v] = [0, 1, 2].map(|input| x[input].matrix());
-    attention::Attention {
-        engine,
-        q,
-        k,
-        v,
-        spans: x[3].elements(),
-        head_dim,
-        scale,
-        soft_cap,
-        window,
-    }
-}
-
-fn head<'a>(
-    op: LinearCrossEntropy,
-    engine: MatmulEngine,
-    x: &[InputOperand<'a>],
-) -> linear_cross_entropy::LinearCrossEntropy<'a> {
-    let LinearCrossEntropy {
-        soft_cap,
-        smoothing,
-    } = op;
-    let (hidden, weight, targets) = (x[0].matrix(), x[1].matrix(), x[2].elements());
-    linear_cross_entropy::LinearCrossEntropy {
-        engine,
-        hidden,
-        weight,
-        targets,
-        soft_cap,
-        smoothing,
-        int8: None,
-    }
-}
-
-fn vocab_shard<'a>(
-    op: VocabParallelLogProbs,
-    engine: MatmulEngine,
-    x: &[InputOperand<'a>],
-    int8: Option<linear_cross_entropy::Int8Head<'a>>,
-) -> linear_cross_entropy::VocabShard<'a> {
-    let loss = LinearCrossEntropy {
-        soft_cap: op.soft_cap,
-        smoothing: op.smoothing,
-    };
-    linear_cross_entropy::VocabShard {
-        head: head(loss, engine, x),
-        int8,
-        first: x[3].elements::<u32>()[0] as usize,
-        vocabulary: op.vocabulary,
-    }
-}
-
-fn head_gradients<'t>(
-    wants: &Backward,
-    scale: f32,
-    y: &'t mut [OutputOperand],
-) -> linear_cross_entropy::HeadGradients<'t> {
-    let [hidden, weight] = gradients(wants, y).map(|sum| sum.map(|sum| accumulator(sum).matrix()));
-    linear_cross_entropy::HeadGradients {
-        scale,
-        hidden,
-        weight,
-    }
-}
-
-fn write_totals(totals: linear_cross_entropy::LossTotals, y: &mut [OutputOperand]) {
-    y[0].elements()[0] = totals.loss as f32;
-    y[1].elements()[0] = totals.correct as f32;
-}
-
-/// The scalars of an update, or `None` if the step is to be skipped.
-fn adamw_step(op: AdamW, x: &[InputOperand]) -> Option<adamw::AdamWStep> {
-    let [clip, scalars] = x.last_chunk()?;
-    let (clip, [learning_rate, bias_correction @ ..]): (f32, [f32; 3]) =
-        (clip.elements()[0], scalars.elements()[0]);
-    (clip > 0.0).then(|| adamw::AdamWStep {
-        one_minus_beta: [op.beta1, op.beta2].map(|beta| (1.0 - beta) as f32),
-        bias_correction,
-        epsilon: op.epsilon as f32,
-        learning_rate,
-        weight_decay: op.weight_decay as f32,
-        clip,
     })
 }

@@ -1,5 +1,6 @@
 //! The tuned CPU backend: custom kernels over Candle tensors, with memory planned ahead of the run.
 
+mod arguments;
 mod buffer;
 mod executable;
 mod kernel;
