@@ -146,8 +146,9 @@ fn adapters_share_their_matmuls_and_keep_them_aligned() {
     // The head's matmuls have the vocabulary's size, whatever that is.
     assert_eq!(Vec::from_iter(unaligned.filter(|it| it.columns <= 16)), []);
     // Seven adapters make four groups. Each takes two matmuls forward and four backward, and its layers
-    // two more. The first layer's input has no gradient, so there Q, K and V each take two of their own.
-    let first_layer = 2 * 2 - 2;
+    // two more. The first layer's input has no gradient, so there Q, K and V take three each, and not
+    // five together.
+    let first_layer = 3 * 3 - 5;
     let head = 2;
     assert_eq!(
         matmuls(&steps).count(),

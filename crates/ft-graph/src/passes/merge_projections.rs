@@ -3,38 +3,35 @@
 //!
 //! In the forward pass the weights are stacked, and each layer's output is a slice of the result.
 //! In the backward pass the output gradients are concatenated and multiplied by the same stack.
-//! LoRA adapters are merged in the same way.
+//!
+//! Those layers' LoRA adapters are merged too, in all six of their matmuls, with the B matrices along a
+//! block diagonal. Their total rank is padded with zeros to what tensor cores need.
 
 use std::collections::{HashMap, HashSet};
 
 use candle_core::DType;
 
-use super::{WeightPacker, prune};
-use crate::{Builder, Graph, Node, NodeOrigin, Op, Primitive, Shape, Value, ops::FusedMatmul};
+use super::{
+    WeightPacker, prune,
+    sibling_matmuls::{Analysis, FORWARDS, Matmul, Siblings, WEIGHT_GRADIENT},
+};
+use crate::{Binary, Builder, Graph, Node, Op, Primitive, Shape, Value, ops::FusedMatmul};
 
-/// The transposition of a linear layer's forward matmul, `x Wᵀ`.
-const FORWARDS: [bool; 2] = [false, true];
-/// The transposition of the matmul that gives a linear layer's input gradient, `dy W`.
-const BACKWARDS: [bool; 2] = [false, false];
+/// cuBLASLt's fast kernels need rows of a multiple of this many bf16 elements.
+const ALIGNMENT: usize = 8;
 
 /// Rewrites the graph to read stacked weights, which it declares with `packer`.
 pub fn merge_projections(mut graph: Graph, packer: &mut WeightPacker) -> Graph {
     let nodes = std::mem::take(&mut graph.nodes);
-    let outputs = nodes
-        .iter()
-        .enumerate()
-        .flat_map(|(index, node)| node.outputs.iter().map(move |&output| (output, index)));
     let mut merger = ProjectionMerger {
+        analysis: Analysis::new(&graph, &nodes, packer),
         g: Builder::extending(graph),
         packer,
-        nodes: &nodes,
-        producers: outputs.collect(),
-        siblings: HashMap::new(),
-        emitted: vec![false; nodes.len()],
-        merged: HashMap::new(),
+        emitted: HashSet::new(),
+        concatenations: HashMap::new(),
+        homes: HashMap::new(),
     };
-    merger.find_siblings();
-    (0..nodes.len()).for_each(|index| merger.emit(index));
+    nodes.iter().for_each(|node| merger.emit(node));
     prune(&mut merger.g.graph);
     merger.g.graph
 }
@@ -42,234 +39,243 @@ pub fn merge_projections(mut graph: Graph, packer: &mut WeightPacker) -> Graph {
 struct ProjectionMerger<'a> {
     g: Builder,
     packer: &'a mut WeightPacker,
-    nodes: &'a [Node],
-    producers: HashMap<Value, usize>,
-    /// For each node that is to be merged, the indices of all the nodes in its group.
-    siblings: HashMap<usize, Vec<usize>>,
-    emitted: Vec<bool>,
-    /// For each group of merged outputs, the wide matrix of which they are slices.
-    merged: HashMap<Vec<Value>, Value>,
+    analysis: Analysis<'a>,
+    /// The first output of each node that has been appended.
+    emitted: HashSet<Value>,
+    concatenations: HashMap<Vec<Value>, Value>,
+    /// For each matrix that is some columns of a wider one, that one and the first of the columns.
+    homes: HashMap<Value, (Value, usize)>,
 }
 
-/// A fused matmul's pairs of operands, and its addend.
-fn terms<'a>(op: &FusedMatmul, node: &'a Node) -> (&'a [[Value; 2]], Option<Value>) {
-    let (operands, addend) = node.inputs.split_at(op.operand_count());
-    (operands.as_chunks().0, addend.first().copied())
-}
+/// A matrix and a weight, and the first column of the wide result to which their product belongs.
+type Product = ([Value; 2], usize);
 
 impl<'a> ProjectionMerger<'a> {
-    fn producer(&self, value: Value) -> Option<&'a Node> {
-        Some(&self.nodes[*self.producers.get(&value)?])
-    }
-
-    /// The bias, a read-only state tensor of one row, of which `value` is a broadcast or a cast.
-    fn bias(&self, value: Value) -> Option<Value> {
-        match self.producer(value).map(|node| (&node.op, &node.inputs)) {
-            Some((Op::Primitive(Primitive::Broadcast(_) | Primitive::Convert(_)), inputs)) => {
-                self.bias(inputs[0])
-            }
-            _ => (self.packer.can_pack(value) && self.g.dims(value)[0] == 1).then_some(value),
-        }
-    }
-
-    fn find_siblings(&mut self) {
-        let matmuls = || {
-            (self.nodes.iter().enumerate())
-                .filter_map(|(index, node)| Some((index, node, node.op.as_matmul()?)))
-        };
-        // LoRA's A matmul reads the same input as its layer, but the layer's matmul depends on its
-        // result. So the A matmuls are grouped apart from the layers.
-        let awaited: HashSet<Value> = matmuls()
-            .flat_map(|(_, node, op)| terms(op, node).0.iter().map(|&[left, _]| left))
-            .collect();
-        let mut groups: HashMap<_, Vec<usize>> = HashMap::new();
-        for (index, node, op) in matmuls() {
-            let (operands, addend) = terms(op, node);
-            let is_layer = operands.len() <= 2
-                && op.transposed.iter().all(|&way| way == FORWARDS)
-                && operands
-                    .iter()
-                    .all(|&[_, weight]| self.packer.can_pack(weight))
-                && addend.is_none_or(|addend| self.bias(addend).is_some());
-            if is_layer {
-                let (origin, is_awaited) = (&node.origin, awaited.contains(&node.outputs[0]));
-                let kind = (
-                    op.precision,
-                    op.dtype,
-                    op.scale.to_bits(),
-                    origin.block,
-                    origin.phase as u8,
-                );
-                groups
-                    .entry((node.inputs[0], is_awaited, kind))
-                    .or_default()
-                    .push(index);
-            }
-        }
-        for mut group in groups.into_values().filter(|group| group.len() > 1) {
-            // Stack the weights in their order of declaration, so that all programs share one
-            // stack.
-            group.sort_by_key(|&index| self.nodes[index].inputs[1].index());
-            self.siblings
-                .extend(group.iter().map(|&index| (index, group.clone())));
-        }
-    }
-
     /// Appends a node, merged with its siblings, after the nodes that produce their inputs.
-    fn emit(&mut self, index: usize) {
-        if self.emitted[index] {
+    fn emit(&mut self, node: &'a Node) {
+        if !self.emitted.insert(node.outputs[0]) {
             return;
         }
-        let group = self.siblings.remove(&index).unwrap_or_else(|| vec![index]);
-        group.iter().for_each(|&index| self.emitted[index] = true);
-        let group: Vec<&Node> = group.into_iter().map(|index| &self.nodes[index]).collect();
-        for input in group.iter().flat_map(|node| &node.inputs) {
-            if let Some(&producer) = self.producers.get(input) {
+        let siblings = self.analysis.siblings.remove(&node.outputs[0]);
+        let Siblings {
+            members,
+            cotangents,
+        } = siblings.unwrap_or_default();
+        self.emitted.extend(members.iter().map(|it| it.output()));
+        let inputs = members.iter().flat_map(|it| &it.node.inputs);
+        for input in inputs.chain(&node.inputs).chain(&cotangents) {
+            if let Some(&producer) = self.analysis.producers.get(input) {
                 self.emit(producer);
             }
         }
-        let node = group[0];
         self.g.origin = node.origin.clone();
-        match node.op.as_matmul() {
-            Some(op) if group.len() > 1 => self.merge_forward(op, &group),
-            Some(op) if op.transposed.iter().all(|&way| way == BACKWARDS) => {
-                self.merge_backward(op, node)
-            }
-            _ => self.g.graph.nodes.push(node.clone()),
+        if let Some((parent, _)) = node
+            .origin
+            .path
+            .rsplit_once('.')
+            .filter(|_| members.len() > 1)
+        {
+            self.g.origin.path = parent.into();
+        }
+        if !cotangents.is_empty() {
+            self.concat_columns(cotangents);
+        }
+        match (Matmul::of(node), &members[..]) {
+            (None, _) => self.g.graph.nodes.push(node.clone()),
+            (Some(sum), []) => self.merge_terms(sum),
+            (
+                Some(Matmul {
+                    way: WEIGHT_GRADIENT,
+                    ..
+                }),
+                _,
+            ) => self.merge_weight_gradients(&members),
+            (Some(_), _) => self.merge_outputs(&members),
         }
     }
 
-    /// Appends one matmul for a group of layers, and a slice of its result for each layer. The LoRA
-    /// B matrices form a block-diagonal matrix.
-    fn merge_forward(&mut self, first: &FusedMatmul, group: &[&Node]) {
-        let (mut weights, mut low_ranks, mut adapters, mut biases) =
-            (vec![], vec![], vec![], vec![]);
-        let (mut width, mut rank) = (0, 0);
-        for node in group {
-            let (operands, addend) =
-                terms(node.op.as_matmul().expect("siblings are matmuls"), node);
-            weights.push(operands[0][1]);
-            biases.extend(
-                addend
-                    .and_then(|addend| self.bias(addend))
-                    .map(|bias| (bias, [0, width])),
-            );
-            if let Some(&[low_rank, adapter]) = operands.get(1) {
-                low_ranks.push(low_rank);
-                adapters.push((adapter, [width, rank]));
-                rank += self.g.dims(adapter)[1];
+    /// Appends one matmul for a group of layers or of low-rank products, and a slice of its result for each.
+    fn merge_outputs(&mut self, group: &[Matmul]) {
+        let (mut products, mut biases, mut starts, mut width) =
+            ([vec![], vec![]], vec![], vec![], 0);
+        for member in group {
+            for (products, &term) in products.iter_mut().zip(member.terms) {
+                products.push((term, width));
             }
-            width += self.g.dims(node.outputs[0])[1];
+            let bias = member
+                .addend
+                .and_then(|it| self.analysis.bias(&self.g.graph, it, self.packer));
+            biases.extend(bias.map(|bias| (bias, [0, width])));
+            starts.push(width);
+            width += self.g.dims(member.output())[1];
         }
-        let path = &group[0].origin.path;
-        self.g.origin = NodeOrigin {
-            path: path
-                .rsplit_once('.')
-                .map_or(&**path, |(parent, _)| parent)
-                .into(),
-            ..self.g.origin.clone()
-        };
+        if (group.iter()).all(|it| self.analysis.low_ranks.contains(&it.output())) {
+            width = width.next_multiple_of(ALIGNMENT);
+        }
 
-        let (x, precision) = (group[0].inputs[0], first.precision);
-        let mut inputs = vec![x, self.stack(precision, &weights)];
-        if rank > 0 {
-            inputs.push(self.concat_columns(low_ranks));
-            inputs.push(self.packer.pack(
-                &mut self.g,
-                Shape::new(precision, [width, rank]),
-                &adapters,
-            ));
-        }
+        let first = group[0];
+        let terms = products.iter().filter(|products| !products.is_empty());
+        let mut inputs =
+            Vec::from_iter(terms.flat_map(|products| self.one_term(first, products, width)));
         let op = FusedMatmul {
-            transposed: vec![FORWARDS; inputs.len() / 2],
+            transposed: vec![first.way; inputs.len() / 2],
             has_addend: !biases.is_empty(),
-            ..first.clone()
+            ..first.op.clone()
         };
         if op.has_addend {
-            let row = self
-                .packer
-                .pack(&mut self.g, Shape::new(op.dtype, [1, width]), &biases);
-            inputs.push(self.g.broadcast(row, &[self.g.dims(x)[0], width]));
+            let row = (self.packer).pack(&mut self.g, Shape::new(op.dtype, [1, width]), &biases);
+            inputs.push(
+                self.g
+                    .broadcast(row, &[self.g.dims(first.output())[0], width]),
+            );
+        }
+        if group.len() == 1 && inputs == first.node.inputs {
+            return self.g.graph.nodes.push(first.node.clone());
         }
         let wide = self.g.apply(op, &inputs);
+        for (member, start) in group.iter().zip(starts) {
+            let length = self.g.dims(member.output())[1];
+            self.replace(
+                member.node,
+                Primitive::Slice {
+                    axis: 1,
+                    start,
+                    length,
+                },
+                vec![wide],
+            );
+            self.homes.insert(member.output(), (wide, start));
+        }
+    }
 
-        let mut start = 0;
-        for node in group {
-            let length = self.g.dims(node.outputs[0])[1];
-            let op = Op::Primitive(Primitive::Slice {
+    /// Appends a sum of matmuls with one term for its adapters and, if it is an input gradient
+    /// `Σ dyᵢ Wᵢ`, one for its layers.
+    fn merge_terms(&mut self, sum: Matmul) {
+        let [layers, adapters, rest] = self.analysis.split_terms(&self.g.graph, sum, self.packer);
+        let (mut inputs, width) = (rest.concat(), self.g.dims(sum.output())[1]);
+        let products = |terms: Vec<_>| Vec::from_iter(terms.into_iter().map(|term| (term, 0)));
+        if layers.len() > 1 {
+            self.concat_columns(layers.iter().map(|term| term[0]).collect());
+            inputs.extend(self.one_term(sum, &products(layers), width));
+        } else {
+            inputs.extend(layers.concat());
+        }
+        if !adapters.is_empty() {
+            inputs.extend(self.one_term(sum, &products(adapters), width));
+        }
+        let op = FusedMatmul {
+            transposed: vec![sum.way; inputs.len() / 2],
+            ..sum.op.clone()
+        };
+        inputs.extend(sum.addend);
+        self.replace(sum.node, op, inputs);
+    }
+
+    /// Appends one matmul whose result holds the gradients of several adapters' A or B as blocks.
+    fn merge_weight_gradients(&mut self, group: &[Matmul]) {
+        let factors = |side: usize| Vec::from_iter(group.iter().map(|it| it.terms[0][side]));
+        let [(left, rows), (right, columns)] = [0, 1].map(|side| self.widen(&factors(side)));
+        if let [only] = group
+            && only.terms == [[left, right]]
+        {
+            return self.g.graph.nodes.push(only.node.clone());
+        }
+        let op = FusedMatmul {
+            has_addend: false,
+            ..group[0].op.clone()
+        };
+        let wide = self.g.apply(op, &[left, right]);
+        for (member, (row, start)) in group.iter().zip(rows.into_iter().zip(columns)) {
+            let dims = self.g.dims(member.output());
+            let (band, length) = (self.g.slice(wide, 0, row, dims[0]), dims[1]);
+            let block = Primitive::Slice {
                 axis: 1,
                 start,
                 length,
-            });
-            self.g.graph.nodes.push(Node {
-                op,
-                inputs: vec![wide],
-                ..(*node).clone()
-            });
-            start += length;
-        }
-        self.merged
-            .insert(group.iter().map(|node| node.outputs[0]).collect(), wide);
-    }
-
-    /// Appends an input gradient `Σ dyᵢ Wᵢ` as one matmul for the layers and one for their
-    /// adapters.
-    fn merge_backward(&mut self, op: &FusedMatmul, node: &Node) {
-        let (operands, addend) = terms(op, node);
-        let is_adapters = |cotangent| {
-            self.producer(cotangent)
-                .is_some_and(|node| node.op.as_matmul().is_some())
-        };
-        let (adapters, layers): (Vec<_>, Vec<_>) = operands
-            .iter()
-            .partition(|&&[cotangent, _]| is_adapters(cotangent));
-        let mut inputs = Vec::new();
-        for mut kind in [layers, adapters] {
-            let fits = |&[cotangent, weight]: &[Value; 2]| {
-                self.packer.can_pack(weight) && self.g.dtype(cotangent) == op.precision
             };
-            if kind.len() > 1 && kind.iter().all(fits) {
-                kind.sort_by_key(|[_, weight]| weight.index());
-                let (cotangents, weights): (Vec<_>, Vec<_>) =
-                    kind.into_iter().map(|[a, b]| (a, b)).unzip();
-                inputs.extend([
-                    self.concat_columns(cotangents),
-                    self.stack(op.precision, &weights),
-                ]);
-            } else {
-                inputs.extend(kind.into_iter().flatten());
+            match member.addend {
+                Some(total) => {
+                    let block = self.g.primitive(block, &[band]);
+                    self.replace(
+                        member.node,
+                        Primitive::Binary(Binary::Add),
+                        vec![block, total],
+                    );
+                }
+                None => self.replace(member.node, block, vec![band]),
             }
         }
-        let op = Op::from(FusedMatmul {
-            transposed: vec![BACKWARDS; inputs.len() / 2],
-            ..op.clone()
-        });
-        inputs.extend(addend);
+    }
+
+    /// The matrix and the packed weight whose product, of `width` columns, holds all these products.
+    fn one_term(&mut self, like: Matmul, products: &[Product], width: usize) -> [Value; 2] {
+        let (left, starts) = self.widen(&Vec::from_iter(products.iter().map(|(term, _)| term[0])));
+        let place = |inner, outer| match like.way {
+            FORWARDS => [outer, inner],
+            _ => [inner, outer],
+        };
+        let block =
+            |(&([_, weight], column), start): (&Product, usize)| (weight, place(start, column));
+        let blocks = Vec::from_iter(products.iter().zip(starts).map(block));
+        let dims = place(self.g.dims(left)[1], width);
+        if let [(weight, _)] = blocks[..]
+            && self.g.dims(weight) == dims
+        {
+            return [left, weight];
+        }
+        // If the weights are all bf16 the stack is too, even under f32 compute, so that they can live in
+        // the stack and are not stored twice.
+        let are_narrow = (blocks.iter()).all(|&(weight, _)| self.g.dtype(weight) == DType::BF16);
+        let dtype = if are_narrow {
+            DType::BF16
+        } else {
+            like.op.precision
+        };
+        [
+            left,
+            self.packer
+                .pack(&mut self.g, Shape::new(dtype, dims), &blocks),
+        ]
+    }
+
+    /// One matrix that has all of these among its columns, and the column at which each starts.
+    fn widen(&mut self, parts: &[Value]) -> (Value, Vec<usize>) {
+        let is_aligned = self.g.dims(parts[0])[1].is_multiple_of(ALIGNMENT);
+        if is_aligned && parts.iter().all(|&part| part == parts[0]) {
+            return (parts[0], vec![0; parts.len()]);
+        }
+        let (mut wholes, mut starts) = (Vec::new(), Vec::new());
+        for &part in parts {
+            let (whole, start) = self.homes.get(&part).copied().unwrap_or((part, 0));
+            let earlier = wholes.iter().take_while(|&&other| other != whole);
+            starts.push(start + earlier.map(|&it| self.g.dims(it)[1]).sum::<usize>());
+            if !wholes.contains(&whole) {
+                wholes.push(whole);
+            }
+        }
+        (self.concat_columns(wholes), starts)
+    }
+
+    /// Concatenates matrices along their columns, once, and makes the result their home.
+    fn concat_columns(&mut self, parts: Vec<Value>) -> Value {
+        if let [only] = parts[..] {
+            return only;
+        }
+        let known = self.concatenations.entry(parts.clone());
+        let (wide, mut start) = (*known.or_insert_with(|| self.g.concat(&parts, 1)), 0);
+        for part in parts {
+            self.homes.insert(part, (wide, start));
+            start += self.g.dims(part)[1];
+        }
+        wide
+    }
+
+    /// Appends a node that computes the same value as `node` in another way.
+    fn replace(&mut self, node: &Node, op: impl Into<Op>, inputs: Vec<Value>) {
         self.g.graph.nodes.push(Node {
-            op,
+            op: op.into(),
             inputs,
             ..node.clone()
         });
-    }
-
-    /// Stacks weights in the matmul's precision. If they are all bf16 the stack is too, even under
-    /// f32 compute, so that they can live in the stack and are not stored twice.
-    fn stack(&mut self, precision: DType, weights: &[Value]) -> Value {
-        let are_narrow = weights
-            .iter()
-            .all(|&weight| self.g.dtype(weight) == DType::BF16);
-        self.packer.stack(
-            &mut self.g,
-            if are_narrow { DType::BF16 } else { precision },
-            weights,
-        )
-    }
-
-    /// Concatenates matrices along their columns, unless they are already the slices of one matrix.
-    fn concat_columns(&mut self, parts: Vec<Value>) -> Value {
-        match parts[..] {
-            [only] => only,
-            _ => (self.merged.get(&parts).copied()).unwrap_or_else(|| self.g.concat(&parts, 1)),
-        }
     }
 }

@@ -172,10 +172,11 @@ impl<D: Driver> Gpu<D> {
         let overwrites_gradients = !overwritable.is_empty()
             && self.disabled_ops.is_empty()
             && sums.all(|sum| self.store.lazy_zeros.contains(&sum.name));
-        for input in state
-            .iter()
-            .filter(|input| !(overwrites_gradients && overwritable.contains(&input.value)))
-        {
+        let is_unread = |value| {
+            executable.lazy_zeros.replaced.contains(&value)
+                || overwrites_gradients && overwritable.contains(&value)
+        };
+        for input in state.iter().filter(|input| !is_unread(input.value)) {
             self.store
                 .materialize_zeros(&mut self.driver, &input.name)?;
         }

@@ -7,8 +7,9 @@ use candle_core::Tensor;
 use super::{
     attention::RaggedMasks,
     executable::{GpuExecutable, StepGroup},
-    layout::{Addresses, dense_view},
+    layout::Addresses,
     store::{allocate, issue_steps},
+    views::dense_view,
 };
 use crate::{
     backend::{Backend, Probe, Reference, is_finite, ranks::NonFiniteCheck},

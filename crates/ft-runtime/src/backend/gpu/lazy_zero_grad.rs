@@ -7,7 +7,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use ft_graph::{Composite, Graph, Op, Shape, Value};
+use ft_graph::{Binary, Composite, Graph, Op, Primitive, Shape, Value};
 
 /// Whether a tensor is large enough to be zeroed lazily. A small one costs less to zero than to
 /// track.
@@ -22,6 +22,8 @@ pub struct LazyZeros {
     pub overwritable: HashSet<Value>,
     /// The gradients that the program's optimiser update marks as zero without writing them.
     pub left_unwritten: HashSet<Value>,
+    /// The state that the program replaces without reading it, such as a reduced gradient.
+    pub replaced: HashSet<Value>,
 }
 
 impl LazyZeros {
@@ -39,6 +41,7 @@ impl LazyZeros {
                     matches!(backward.forward, Composite::LinearCrossEntropy(_))
                         && backward.totals().count() > 0
                 }
+                Op::Primitive(Primitive::Binary(Binary::Add)) => true,
                 op => op.as_matmul().is_some_and(|op| op.has_addend),
             };
             let sum = node
@@ -57,6 +60,9 @@ impl LazyZeros {
         Self {
             overwritable,
             left_unwritten,
+            replaced: (updates.into_keys())
+                .filter(|state| reads[state.index()] == 0)
+                .collect(),
         }
     }
 }

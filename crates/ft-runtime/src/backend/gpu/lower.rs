@@ -2,26 +2,24 @@
 
 use std::ops::Range;
 
-use candle_core::DType;
-
-use super::{layout::slice_view, recurrent};
+use super::{
+    operands::{cast, head, matmuls, norm, vocab_parallel_head},
+    recurrent,
+    views::slice_view,
+};
 use crate::kernels::cuda::{
-    Matmul, MatmulOperand, Step, Steps, View,
+    Steps, View,
     attention::{self, MAX_HEAD_DIM},
     blockwise, causal_conv,
     elementwise::{self, Assignment, PrimitiveKind},
     gated_delta_rule,
-    linear_cross_entropy::{self, HeadGradients, HeadOperands},
-    norm::{self, Norm, Rotation},
-    optimizer, quantized_matmul,
+    linear_cross_entropy::{self, HeadGradients},
+    norm, optimizer, quantized_matmul,
     rows::{self, Accumulator, IndexedRows},
 };
 use ft_graph::{
     Backward, Binary, Compare, Composite, Graph, Node, Op, Primitive, Reduce, Shape, Unary,
-    ops::{
-        Dropout, EmbeddingLookup, FusedMatmul, Glu, LinearCrossEntropy, Pool, QuantizeWeight,
-        RmsNormAdd, RmsNormRope, StepOperands, VocabParallelLogProbs,
-    },
+    ops::{Dropout, EmbeddingLookup, Glu, Pool, QuantizeWeight, StepOperands},
 };
 
 /// A node with the device memory of its inputs `x` and outputs `y`. An output may alias an input.
@@ -90,12 +88,15 @@ impl PlacedNode<'_> {
                 steps,
                 &[Assignment {
                     from: Some(x[0]),
-                    addend: Some(x[1]),
+                    addend: Some(x[1]).filter(|_| !self.overwrites_total),
                     to: y,
                 }],
             ),
             Primitive::Binary(Binary::Mul) if is_real(y) => {
                 elementwise::multiply(steps, x[0], Some(x[1]), 1.0, y)
+            }
+            Primitive::Reduce(Reduce::Sum, 0) if is_real(y) && self.shape(0).dims.len() == 2 => {
+                elementwise::sum_terms(steps, x[0], y)
             }
             Primitive::Scale(factor) if is_real(y) => {
                 elementwise::multiply(steps, x[0], None, factor as f32, y)
@@ -110,12 +111,13 @@ impl PlacedNode<'_> {
             }
             Primitive::Concat { axis } => {
                 let (whole, mut start) = (self.graph.shape(self.node.outputs[0]), 0);
-                for (input, &from) in x.iter().enumerate() {
+                let copies = x.iter().enumerate().map(|(input, &from)| {
                     let end = start + self.shape(input).dims[axis];
                     let to = part(y, whole, axis, start..end);
-                    elementwise::copy(steps, shaped_like(from, to), to);
                     start = end;
-                }
+                    (shaped_like(from, to), to)
+                });
+                elementwise::copy_all(steps, copies);
             }
             Primitive::Gather if is_real(y) => rows::gather(
                 steps,
@@ -378,112 +380,5 @@ fn shaped_like(view: View, part: View) -> View {
     match view.columns == part.columns {
         true => view,
         false => View::dense(view.address, view.dtype, part.rows, part.columns),
-    }
-}
-
-/// Lowers a sum of matmuls, smallest first. A LoRA matmul then only writes its result, and the
-/// layer's large matmul hides the cost of reading that back behind its own arithmetic.
-fn matmuls(op: &FusedMatmul, x: &[View], out: View, steps: &mut Steps) -> Option<()> {
-    [op.precision, DType::F32]
-        .contains(&out.dtype)
-        .then_some(())?;
-    let term = |(&[left, right], transposed): (&[View; 2], &[bool; 2])| {
-        let [left, right] = [(left, transposed[0]), (right, transposed[1])]
-            .map(|(view, transposed)| MatmulOperand { view, transposed });
-        Matmul {
-            scale: op.scale as f32,
-            ..Matmul::new(left, right, out)
-        }
-    };
-    let mut terms: Vec<Matmul> = x
-        .as_chunks()
-        .0
-        .iter()
-        .zip(&op.transposed)
-        .map(term)
-        .collect();
-    terms.sort_by_key(|term| term.left.view.elements());
-
-    let mut addend = x.get(2 * terms.len()).copied();
-    if let Some(row) = addend.take_if(|addend| addend.stride == 0) {
-        if out.dtype == op.precision {
-            terms.last_mut()?.bias = Some(row);
-        } else {
-            elementwise::copy(steps, row, out);
-            addend = Some(out);
-        }
-    }
-    for term in terms {
-        steps.list.push(Step::Matmul(Matmul { addend, ..term }));
-        addend = Some(out);
-    }
-    Some(())
-}
-
-/// The arguments of the one kernel that does RMSNorm, LayerNorm and RoPE, or `None` if the rows are
-/// too wide for it.
-fn norm(op: &Composite, x: &[View]) -> Option<Norm> {
-    let rotation = |first: usize, inverse| {
-        Some(Rotation {
-            table: x[first],
-            positions: x[first + 1],
-            inverse,
-        })
-    };
-    let (scaling, bias, rotation) = match *op {
-        Composite::Rope(rope) => (None, None, rotation(1, rope.inverse)),
-        Composite::RmsNormRope(RmsNormRope(norm)) => (Some(norm), None, rotation(2, false)),
-        Composite::LayerNorm(norm) => (Some(norm.scaling()), Some(x[2]), None),
-        Composite::RmsNorm(norm) | Composite::RmsNormAdd(RmsNormAdd(norm)) => {
-            (Some(norm), None, None)
-        }
-        _ => return None,
-    };
-    let width = match *op {
-        Composite::Rope(rope) => rope.head_width(x[1].columns),
-        _ => x[1].columns,
-    };
-    let scaling = scaling.map(|norm| (norm, x[1]));
-    let norm = Norm {
-        x: x[0],
-        width,
-        scaling,
-        bias,
-        rotation,
-    };
-    norm.fits_a_block().then_some(norm)
-}
-
-/// `x`, or a copy of it in scratch memory if it has another dtype.
-fn cast(x: View, dtype: DType, steps: &mut Steps) -> View {
-    if x.dtype == dtype {
-        return x;
-    }
-    let copy = steps.scratch(dtype, x.rows, x.columns);
-    elementwise::copy(steps, x, copy);
-    copy
-}
-
-/// The arguments of the LM head's kernels. Appends a cast of the weight if its dtype is not the
-/// hidden state's.
-fn head(op: LinearCrossEntropy, x: &[View], steps: &mut Steps) -> HeadOperands {
-    let (hidden, weight) = (x[0], cast(x[1], x[0].dtype, steps));
-    HeadOperands {
-        op,
-        hidden,
-        weight,
-        targets: x[2],
-        vocab_shard: None,
-    }
-}
-
-fn vocab_parallel_head(op: VocabParallelLogProbs, x: &[View], steps: &mut Steps) -> HeadOperands {
-    let loss = LinearCrossEntropy {
-        soft_cap: op.soft_cap,
-        smoothing: op.smoothing,
-    };
-    HeadOperands {
-        vocab_shard: Some((x[3], op.vocabulary)),
-        ..head(loss, x, steps)
     }
 }

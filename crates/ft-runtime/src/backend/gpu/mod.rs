@@ -12,6 +12,7 @@ mod inspect;
 mod layout;
 mod lazy_zero_grad;
 mod lower;
+mod operands;
 mod optimizer;
 mod piecewise;
 mod prepare;
@@ -20,6 +21,7 @@ mod self_test;
 mod store;
 #[cfg(test)]
 mod tests;
+mod views;
 
 pub use backend::{Gpu, SelfTestReport, untuned, workspace_bytes};
 pub use self_test::self_test;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 
 use ft_graph::{
-    Builder, Composite, Graph, Node, Op, Primitive, Value,
+    Builder, Composite, Graph, Node, Op, Primitive, Shape, Value,
     passes::{PackedWeight, WeightPacker, fuse_norms, merge_projections, prune, schedule},
 };
 
@@ -26,7 +26,8 @@ pub fn prepare(graph: Graph) -> Result<PreparedGraph> {
     let nodes = std::mem::take(&mut graph.nodes);
     let mut g = Builder::extending(graph);
     for node in nodes {
-        let node = cast_matmul_operands(&mut g, &mut packer, node);
+        let mut node = cast_matmul_operands(&mut g, &mut packer, node);
+        shrink_unread_table(&mut g, &mut node);
         g.graph.nodes.push(node);
     }
     prune(&mut g.graph);
@@ -69,4 +70,17 @@ fn cast_matmul_operands(g: &mut Builder, packer: &mut WeightPacker, mut node: No
         (node.op, node.inputs) = (Op::Primitive(Primitive::Detach), vec![rounded]);
     }
     node
+}
+
+/// An embedding's backward op takes only the table's shape. Under FSDP it is given a table of zeros,
+/// which would take the time and the memory of a real one. So it gets a broadcast row instead.
+fn shrink_unread_table(g: &mut Builder, node: &mut Node) {
+    if matches!(&node.op, Op::Backward(op) if matches!(op.forward, Composite::EmbeddingLookup(_)))
+        && g.dims(node.inputs[0])[0] > 1
+        && !g.graph.state.iter().any(|it| it.value == node.inputs[0])
+    {
+        let (dims, dtype) = (g.dims(node.inputs[0]), g.dtype(node.inputs[0]));
+        let row = g.fill(Shape::new(dtype, [1, dims[1]]), 0.0);
+        node.inputs[0] = g.broadcast(row, &dims);
+    }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use candle_core::{DType, Tensor};
 
-use super::layout::dense_view;
+use super::views::dense_view;
 use crate::kernels::cuda::{
     Driver, Steps, View,
     elementwise::{self, Assignment},

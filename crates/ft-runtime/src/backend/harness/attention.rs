@@ -4,7 +4,7 @@ use anyhow::Result;
 use rand::seq::SliceRandom;
 
 use super::trial::Trial;
-use ft_graph::{Primitive, Value, ops::Attention};
+use ft_graph::{Primitive, Value, ops::Attention, passes::context_chunks};
 
 /// A random attention op, with the widths of its queries and of its keys.
 fn attention_op(t: &mut Trial, most_heads: usize) -> (Attention, usize, usize) {
@@ -35,28 +35,73 @@ pub fn attention(t: &mut Trial) -> Result<()> {
 pub fn attend_to_examples(
     t: &mut Trial,
     op: Attention,
-    [width, kv_width]: [usize; 2],
+    widths: [usize; 2],
     lengths: &[usize],
 ) -> Result<([Value; 3], Vec<Value>)> {
+    let spans = example_spans(t, lengths);
+    attend(t, op, widths, &spans, spans.len())
+}
+
+/// The spans of packed examples of these lengths, some with a bidirectional prefix.
+fn example_spans(t: &mut Trial, lengths: &[usize]) -> Vec<[u32; 3]> {
     let mut spans = Vec::new();
     for &length in lengths {
-        let first = spans.len() / 3;
+        let first = spans.len();
         let prefix = if t.chance(0.4) { t.size(1..=length) } else { 0 };
         let unwindowed = if t.chance(0.5) { prefix } else { 0 };
         let span = |own: usize| {
             let anchor = if own < first + unwindowed { first } else { own };
             [first, anchor, (own + 1).max(first + prefix)].map(|key| key as u32)
         };
-        spans.extend((first..first + length).flat_map(span));
+        spans.extend((first..first + length).map(span));
     }
-    let tokens = spans.len() / 3;
+    spans
+}
+
+fn attend(
+    t: &mut Trial,
+    op: Attention,
+    [width, kv_width]: [usize; 2],
+    spans: &[[u32; 3]],
+    keys: usize,
+) -> Result<([Value; 3], Vec<Value>)> {
     let (q, k, v) = (
-        t.activations(tokens, width)?,
-        t.activations(tokens, kv_width)?,
-        t.activations(tokens, kv_width)?,
+        t.activations(spans.len(), width)?,
+        t.activations(keys, kv_width)?,
+        t.activations(keys, kv_width)?,
     );
-    let spans = t.indices(spans, &[tokens, 3])?;
+    let spans = t.indices(spans.concat(), &[spans.len(), 3])?;
     Ok(([q, k, v], t.g.apply_all(op, &[q, k, v, spans])))
+}
+
+/// One context-parallel rank's two chunks of queries, over all the keys. Some keys get no gradient.
+pub fn context_parallel_attention(t: &mut Trial) -> Result<()> {
+    let (head_dim, [kv_heads, group], soft_cap) = t.in_turn(&[
+        (64, [1, 9], None),
+        (256, [1, 2], Some(50.0)),
+        (328, [1, 2], None),
+        (128, [2, 2], Some(100.0)),
+        (22, [2, 1], None),
+    ]);
+    let window = t.chance(0.3).then_some(t.size(1..=100));
+    // Without a cap the scores are far apart, so that a later tile raises the softmax's running maximum.
+    let scale = soft_cap.map_or(3.0, |_| 1.0) / (head_dim as f32).sqrt();
+    let op = Attention {
+        head_dim,
+        scale,
+        soft_cap,
+        window,
+    };
+    let ranks = t.size(2..=3);
+    let (keys, index) = (2 * ranks * t.size(40..=70), t.size(1..=ranks) - 1);
+    let first = t.size(1..=40);
+    let all = example_spans(t, &[first, keys - first]);
+    let spans = context_chunks(keys, ranks, index)
+        .map(|chunk| &all[chunk])
+        .concat();
+    let widths = [group, 1].map(|heads| heads * kv_heads * head_dim);
+    let (inputs, outputs) = attend(t, op, widths, &spans, keys)?;
+    t.compare_all(&outputs, &inputs)
 }
 
 /// Writes a few new tokens of several sequences to a KV cache, and attends over the cache.

@@ -6,7 +6,7 @@ use rand::{Rng, seq::SliceRandom};
 
 use super::{
     Case,
-    attention::{attention, kv_cache_attention},
+    attention::{attention, context_parallel_attention, kv_cache_attention},
     quantized::{adamw_8bit, blockwise_matmul, int8_matmul},
     recurrent::{cached_causal_conv, cached_gated_delta_rule, causal_conv, gated_delta_rule},
     trial::Trial,
@@ -28,6 +28,7 @@ pub const ALL: &[Case] = &[
     Case::new("SwiGLU/GeGLU", glu),
     Case::new("attention", attention),
     Case::new("KV cache attention", kv_cache_attention),
+    Case::new("context-parallel attention", context_parallel_attention),
     Case::new("causal convolution", causal_conv),
     Case::new("cached causal convolution", cached_causal_conv),
     Case::new("gated delta rule", gated_delta_rule),

@@ -64,6 +64,9 @@ fn small_primitives(t: &mut Trial) -> Result<()> {
         },
         &[sum],
     );
+    let narrow = g.convert(x, DType::BF16);
+    let widened = g.to_f32(narrow);
+    outputs.push(g.reduce(Reduce::Sum, widened, 0));
     outputs.extend([draws, g.transpose(x, 0, 1)]);
     outputs.extend([g.concat(&[x, scaled], 0), g.concat(&[column, x], 1)]);
     t.compare(&outputs, &[])
@@ -194,7 +197,7 @@ fn projections(t: &mut Trial) -> Result<()> {
             variables.push(bias);
         }
         if t.chance(0.7) {
-            let rank = t.pick(&[4, 8, 16]);
+            let rank = t.pick(&[3, 4, 8, 16]);
             let [a, b] = [
                 t.uniform(DType::F32, &[rank, width], -0.2..=0.2)?,
                 t.uniform(DType::F32, &[inner, rank], -0.2..=0.2)?,

@@ -114,7 +114,8 @@ impl Cuda {
         Ok(Self {
             modules: cubins.into_iter().map(load).collect::<Result<_>>()?,
             cudnn: match (wants_cudnn, cudnn::is_supported(&chip)) {
-                (true, true) => Cudnn::new(main.cu_stream().cast()),
+                // SAFETY: `main` is this GPU's stream, and is dropped after cuDNN.
+                (true, true) => unsafe { Cudnn::new(main.cu_stream().cast()) },
                 (true, false) => Err(anyhow!("it is used only on Hopper and Blackwell")),
                 (false, _) => Err(anyhow!("cudnn=false")),
             },

@@ -81,6 +81,28 @@ pub fn copy(steps: &mut Steps, from: View, to: View) {
     }
 }
 
+/// Makes several copies, in one launch if they are of floating-point numbers.
+pub fn copy_all(steps: &mut Steps, copies: impl Iterator<Item = (View, View)>) {
+    let mut assignments = Vec::new();
+    for (from, to) in copies.filter(|(from, to)| from != to) {
+        match (Some(from), to.dtype.is_float()) {
+            (from, true) => assignments.push(Assignment {
+                from,
+                addend: None,
+                to,
+            }),
+            _ => copy(steps, from, to),
+        }
+    }
+    assign(steps, &assignments);
+}
+
+/// Appends `y = Σ terms`, summed in order and in f32. `terms` is matrices of `y`'s shape, one below another.
+pub fn sum_terms(steps: &mut Steps, terms: View, y: View) {
+    let arguments = arguments![terms, y, y.rows, y.columns, terms.rows / y.rows];
+    steps.launch_over((KernelModule::Elementwise, "sum_terms"), y, arguments);
+}
+
 /// Copies `from` to `to`, or zeroes `to` if `from` is `None`.
 pub fn copy_or_zero(steps: &mut Steps, from: Option<View>, to: View) {
     match from {

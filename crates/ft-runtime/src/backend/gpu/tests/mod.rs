@@ -62,6 +62,7 @@ fn attention_matches_the_reference_on_other_generations() {
     [80, 100]
         .into_iter()
         .for_each(|capability| check(capability, DType::BF16, |name| name == "tiled attention"));
+    check(100, DType::BF16, |name| name.starts_with("context"));
     // With the least shared memory, heads of 256 are wide too.
     check(89, DType::BF16, |name| name == "wide attention");
 }

@@ -47,29 +47,18 @@ impl FusedAttention {
         attention: Attention,
         gradients: Option<[View; 4]>,
     ) -> Option<Self> {
-        let Attention {
-            op,
-            q,
-            k,
-            v,
-            out,
-            lse,
-            ..
-        } = attention;
+        let Attention { op, q, k, lse, .. } = attention;
         let fits_heads = match (gradients, op.head_dim) {
             (None, size) => size <= 256 && size.is_multiple_of(8),
             // With other sizes, cuDNN's backward pass misplaces the sequences in its scratch memory.
             (Some(_), size) if !size.is_multiple_of(16) => false,
             (Some(_), size) => size <= 128 || size == 256 || size < 256 && chip.capability == 90,
         };
-        let mut views = [q, k, v, out]
-            .into_iter()
-            .chain(gradients.into_iter().flatten());
         let is_covered = is_supported(chip)
             && fits_heads
             && op.soft_cap.is_none()
             && q.rows == k.rows
-            && views.all(View::is_aligned_bf16)
+            && attention.is_aligned_bf16(gradients)
             && lse.stride == lse.columns
             && lse.address.is_multiple_of(16);
         let (starts, is_causal) = (vec![0, q.rows], true);

@@ -268,8 +268,8 @@ impl Descriptors {
     fn create(&mut self, kind: Constant) -> Result<Descriptor> {
         let mut descriptor = ptr::null_mut();
         // SAFETY: the call writes one descriptor.
-        (self.api)
-            .check(unsafe { (self.api.cudnnBackendCreateDescriptor)(kind, &raw mut descriptor) })?;
+        let status = unsafe { (self.api.cudnnBackendCreateDescriptor)(kind, &raw mut descriptor) };
+        self.api.check(status)?;
         self.all.push(descriptor);
         Ok(descriptor)
     }

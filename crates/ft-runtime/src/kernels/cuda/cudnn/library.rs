@@ -24,9 +24,12 @@ pub struct Cudnn {
 }
 
 impl Cudnn {
-    /// Loads cuDNN for the GPU whose context is bound to this thread, to run on a CUDA stream of that
-    /// GPU which outlives it.
-    pub fn new(stream: *mut c_void) -> Result<Self> {
+    /// Loads cuDNN for the GPU whose context is bound to this thread, to run on a CUDA stream.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be of that GPU, and outlive the result.
+    pub unsafe fn new(stream: *mut c_void) -> Result<Self> {
         let api = Api::load(LIBRARY.as_ref())
             .ok()
             .with_context(|| format!("{LIBRARY} is not on LD_LIBRARY_PATH"))?;

@@ -46,6 +46,17 @@ pub fn chip(capability: u32) -> GpuProperties {
     }
 }
 
+thread_local! {
+    static TRACE: RefCell<Option<Vec<Step>>> = const { RefCell::new(None) };
+}
+
+/// The steps that emulators on this thread execute while `run` runs.
+pub fn trace(run: impl FnOnce() -> Result<()>) -> Result<Vec<Step>> {
+    TRACE.set(Some(Vec::new()));
+    let ran = run();
+    ran.and(Ok(TRACE.take().unwrap_or_default()))
+}
+
 pub struct Emulator {
     chip: GpuProperties,
     pub transport: Option<Transport>,
@@ -334,6 +345,7 @@ impl Driver for Emulator {
     }
 
     fn issue(&mut self, steps: &[Step]) -> Result<()> {
+        TRACE.with_borrow_mut(|trace| trace.iter_mut().for_each(|it| it.extend_from_slice(steps)));
         for step in steps {
             match step {
                 Step::Launch(launch) => self.launch(launch)?,

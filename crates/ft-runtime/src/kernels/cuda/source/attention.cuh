@@ -29,7 +29,10 @@ struct Attention {
     Range* ranges;
     TileRange* tile_ranges;
     QueryStats* stats;
-    int queries, padded, keys, heads, group, head_dim, window;
+    // If a GQA group's query heads are split among blocks: each block's term of dk, and then those of dv.
+    float* terms;
+    // `block_heads` is the number of query heads whose terms of dk and dv one block sums.
+    int queries, padded, keys, heads, group, block_heads, head_dim, window;
     float scale, cap;
 };
 

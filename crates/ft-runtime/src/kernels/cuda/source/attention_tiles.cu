@@ -107,7 +107,7 @@ KERNEL(attn_bwd_dq, Attention, 2 * BACKWARD_ROWS, 1) {
 // heads, both warpgroups take the same keys, and each accumulates half of the head's columns.
 KERNEL(attn_bwd_dkdv, Attention, 256, 1) {
     constexpr int ROWS = BACKWARD_ROWS, COLUMNS = IS_WIDE ? WIDTH / 2 : WIDTH;
-    int kv_head = blockIdx.x, first = blockIdx.y * ROWS;
+    int first_head = blockIdx.x * a.block_heads, kv_head = first_head / a.group, first = blockIdx.y * ROWS;
     int row = IS_WIDE ? 0 : group() * 64, panel = IS_WIDE ? group() * PANELS / 2 : 0;
     Tile<ROWS> k = {0}, v = {k.BYTES};
     k.load<256>(a.k, first, a.keys, kv_head, a.head_dim);
@@ -117,7 +117,7 @@ KERNEL(attn_bwd_dkdv, Attention, 256, 1) {
     Range tiles = query_tiles_for_keys(a, first, ROWS);
 
     auto load = [&](int step, int stage) {
-        int query = (tiles.first + step / a.group) * 64, head = kv_head * a.group + step % a.group;
+        int query = (tiles.first + step / a.block_heads) * 64, head = first_head + step % a.block_heads;
         tile(stage, 0).load<256>(a.q, query, a.queries, head, a.head_dim);
         tile(stage, 1).load<256>(a.d_out, query, a.queries, head, a.head_dim);
         // Each thread copies 16 bytes, which is two queries: the first warp copies their stats, and the
@@ -129,8 +129,8 @@ KERNEL(attn_bwd_dkdv, Attention, 256, 1) {
         }
     };
     Accumulators<COLUMNS> dk = {}, dv = {};
-    stream((tiles.end - tiles.first) * a.group, load, [&](int step, int stage) {
-        TileRange tile_range = a.tile_ranges[tiles.first + step / a.group];
+    stream((tiles.end - tiles.first) * a.block_heads, load, [&](int step, int stage) {
+        TileRange tile_range = a.tile_ranges[tiles.first + step / a.block_heads];
         if (!tile_range.any.meets(first + row, 64)) return;
         _Pragma("unroll 1") for (int slice = 0; slice < 64; slice += SLICE) {
             Tile<64> q = tile(stage, 0).from(slice), d_out = tile(stage, 1).from(slice);
@@ -152,6 +152,11 @@ KERNEL(attn_bwd_dkdv, Attention, 256, 1) {
             await(dk);
         }
     });
+    if (a.terms) {
+        store_term(a, 0, dk, first + row, panel * 64, a.scale);
+        store_term(a, 1, dv, first + row, panel * 64, 1.f);
+        return;
+    }
     k.from(row, panel).put(dk, {a.scale, a.scale});
     v.from(row, panel).put(dv, {1.f, 1.f});
     __syncthreads();

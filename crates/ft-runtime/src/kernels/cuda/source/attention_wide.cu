@@ -184,14 +184,14 @@ KERNEL(attn_wide_bwd_dq, Attention, 256, 1) {
 
 // Computes dk, which takes two PRODUCTS, or dv, which takes one. Rows are keys and columns are queries.
 template <int PRODUCTS> FN void key_gradient(const Attention& a) {
-    int kv_head = blockIdx.x, first = blockIdx.y * 64;
+    int first_head = blockIdx.x * a.block_heads, kv_head = first_head / a.group, first = blockIdx.y * 64;
     Range tiles = query_tiles_for_keys(a, first, 64);
-    auto first_query = [&](int visit) { return visit / a.group * VISIT; };
-    auto head = [&](int visit) { return kv_head * a.group + visit % a.group; };
+    auto first_query = [&](int visit) { return visit / a.block_heads * VISIT; };
+    auto head = [&](int visit) { return first_head + visit % a.block_heads; };
     auto own = [&](int product) { return HeadRows{product ? a.v : a.k, first, a.keys, kv_head}; };
     auto visited = [&](int visit, int product) { return HeadRows{product == 1 ? a.d_out : a.q, first_query(visit), a.queries, head(visit)}; };
     Result gradient;
-    Range visits = {tiles.first / 2 * a.group, (tiles.end + 1) / 2 * a.group};
+    Range visits = {tiles.first / 2 * a.block_heads, (tiles.end + 1) / 2 * a.block_heads};
     auto own_query = [&](int visit) { return first_query(visit) + group() * 64; };
     auto stats = [&](int visit, int i) -> const QueryStats& { return (a.stats + (long long)head(visit) * a.padded + own_query(visit))[Accumulators<64>::column(i)]; };
     auto weigh = [&](int visit, Accumulators<64>& weights) {
@@ -202,7 +202,11 @@ template <int PRODUCTS> FN void key_gradient(const Attention& a) {
     };
     sweep<PRODUCTS>(a, gradient, visits, own, visited, weigh, [&](int visit, int i) { return stats(visit, i).delta; });
     float scale = PRODUCTS == 2 ? a.scale : 1.f;
-    gradient.store(a, {PRODUCTS == 2 ? a.dk : a.dv, first, a.keys, kv_head}, {scale, scale});
+    if (a.terms) {
+        EACH(slab, MOST_SLABS) store_term(a, 2 - PRODUCTS, gradient.slabs[slab], first, slab * WIDTH + group() * 64, scale);
+    } else {
+        gradient.store(a, {PRODUCTS == 2 ? a.dk : a.dv, first, a.keys, kv_head}, {scale, scale});
+    }
 }
 
 // dk and dv do not fit one block's registers together, so each has a kernel.

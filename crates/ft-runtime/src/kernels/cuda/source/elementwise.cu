@@ -38,6 +38,22 @@ KERNEL(multiply, Multiply, 256, 1) {
     run.store(a.y, x);
 }
 
+struct SumTerms {
+    View terms, y;
+    int rows, columns, count;
+};
+
+// y = the sum of `count` matrices, which lie one below another.
+KERNEL(sum_terms, SumTerms, 256, 1) {
+    Run run(blockIdx.x, a.rows, a.columns);
+    Vec8 sum = {};
+    for (int term = 0; term < a.count; ++term) {
+        Vec8 x = a.terms.load((long long)term * a.rows + run.row, run.column, run.count);
+        EACH(i, 8) sum[i] += x[i];
+    }
+    run.store(a.y, sum);
+}
+
 // The counter-based hash for dropout. It must match ft_graph::random::fold.
 FN unsigned fold(unsigned key, unsigned coordinate) {
     unsigned x = key + (coordinate + 1) * 0x9e3779b9u;
