@@ -31,3 +31,8 @@ def markdown(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in ruled)
+
+
+def has_fallback(log: str) -> bool:
+    """Whether ft's log says that an op left its GPU kernel, or that attention left cuDNN."""
+    return any(words in log for words in ["fell back", "failed its check", "cuDNN refused"])

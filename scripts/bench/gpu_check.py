@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import math
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -16,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from figures import markdown, metrics
+from figures import has_fallback, markdown, metrics
 from workloads import DRY_WORKLOADS, GPU_WORKLOADS
 
 MODELS = Path(__file__).resolve().parents[2] / "tests/fixtures/models"
@@ -28,12 +29,14 @@ SAMPLE = ["gemma3_full", "qwen2_lora", "paligemma2_full", "gemma4_unified_full"]
 SENSITIVE = ["gemma4_full", "qwen3_5_full"]
 # These models keep a KV cache, one that layers share, and a recurrent cache.
 GENERATING = ["gemma3_text", "gemma4_text", "qwen3_5_text"]
+CUDNN_CAPABILITIES = [9.0, 10.0, 10.3]
 # Two-rank meshes, each with the settings that keep the fixture cases' global batch size.
 HALF_BATCH = ["per_device_train_batch_size=2", "gradient_accumulation_steps=1"]
 MESHES = {
     "data 2": HALF_BATCH,
     "FSDP 2": [*HALF_BATCH, "fsdp_parallelism=2", "remat_policy=qkv_proj_offloaded"],
     "tensor 2": ["tensor_parallelism=2"],
+    "context 2": ["context_parallelism=2"],
 }
 
 # A check's name, and a function that runs it and returns a summary or raises on failure.
@@ -51,7 +54,7 @@ class Checks:
         ended = subprocess.run(
             command, cwd=self.work, env=os.environ | variables, capture_output=True, text=True, timeout=90
         )
-        if ended.returncode or "fell back" in ended.stderr:
+        if ended.returncode or has_fallback(ended.stderr):
             raise RuntimeError(f"{' '.join(command)}\n{ended.stdout[-3000:]}{ended.stderr[-3000:]}")
         return ended.stdout
 
@@ -70,9 +73,9 @@ class Checks:
         tiny = [path.name for path in (MODELS / "cases").iterdir() if not path.name.startswith("smol_")]
         return SAMPLE if self.args.dry else sorted(tiny)
 
-    def has_fp8(self) -> bool:
+    def capability(self) -> float:
         query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-        return not self.args.dry and float(self.run(*query).split()[0]) >= 8.9
+        return 0 if self.args.dry else float(self.run(*query).split()[0])
 
     def kernels(self) -> Iterator[Check]:
         def doctor() -> str:
@@ -83,7 +86,16 @@ class Checks:
                 raise RuntimeError("\n".join(lines))
             return f"{passed} kinds match the reference"
 
+        def cudnn() -> str:
+            report = self.run(self.ft, "doctor")
+            version = re.search(r"cuDNN [\d.]+", report)
+            if not version or "no cuDNN" in report:
+                raise RuntimeError(report)
+            return f"{version[0]} accepts every graph, and matches the reference"
+
         yield "ft doctor", doctor
+        if self.capability() in CUDNN_CAPABILITIES:
+            yield "cuDNN's attention", cudnn
 
     def parity(self) -> Iterator[Check]:
         for case in self.cases():
@@ -91,7 +103,7 @@ class Checks:
         for case in SAMPLE:
             yield f"{case}, bf16", partial(self.follows_trl, case, "bf16=true")
             yield f"{case}, reference", partial(self.follows_trl, case, "backend=reference")
-            for setting in ["int8=true", *["fp8=true"] * self.has_fp8()]:
+            for setting in ["int8=true", *["fp8=true"] * (self.capability() >= 8.9)]:
                 yield f"{case}, {setting}", partial(self.follows_trl, case, "bf16=true", setting)
         for case in SENSITIVE:
             yield f"{case}, first step in bf16", partial(self.follows_trl, case, "bf16=true", last_step=1)
@@ -146,10 +158,13 @@ class Checks:
         for name, settings in MESHES.items():
             for case in cases[:1] if self.args.dry else cases:
                 yield f"{case}, {name}", partial(self.on_two_ranks, case, settings)
+        # Only gradients that cross nodes in bf16 take an all-to-all.
+        in_bf16 = [*HALF_BATCH, "bf16=true"]
+        yield "gemma3_full, data 2 in bf16", partial(self.on_two_ranks, "gemma3_full", in_bf16, as_nodes=True)
 
-    def on_two_ranks(self, case: str, settings: list[str]) -> str:
+    def on_two_ranks(self, case: str, settings: list[str], as_nodes: bool = False) -> str:
         command, run = self.training(case, *settings)
-        if not self.args.dry and len(self.run("nvidia-smi", "--list-gpus").splitlines()) > 1:
+        if not (as_nodes or self.args.dry) and len(self.run("nvidia-smi", "--list-gpus").splitlines()) > 1:
             self.run(*command, "--devices", "2")
             return worst_difference(case, run)
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -162,7 +177,7 @@ class Checks:
 
         with ThreadPoolExecutor() as pool:
             list(pool.map(node, ["0", "1"]))
-        return f"{worst_difference(case, run)}, as two nodes on one device"
+        return f"{worst_difference(case, run, 'bf16=true' in settings)}, as two nodes on one device"
 
     def sanitizer(self) -> Iterator[Check]:
         def is_clean(tool: str, *command: str) -> str:
@@ -226,7 +241,7 @@ def use_pytorchs_libraries() -> None:
 
 def main() -> None:
     parts = ["kernels", "parity", "recipes", "nccl", "speed"]
-    trainers = ["ft", "eager", "tuned"]
+    trainers = ["ft", "ft-no-cudnn", "eager", "tuned"]
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     parser.add_argument("ft", type=Path, help="the binary, built with --features cuda")
     parser.add_argument("--parts", nargs="+", choices=[*parts, "sanitizer"], default=parts)

@@ -12,7 +12,7 @@ import transformers
 import yaml
 
 import peers
-from figures import WARM_UP_STEPS, after_warm_up, training_rows
+from figures import WARM_UP_STEPS, after_warm_up, has_fallback, training_rows
 from workloads import Workload
 
 TOKENIZER = Path(__file__).resolve().parents[2] / "tests/fixtures/models/gemma"
@@ -35,7 +35,7 @@ def time_ft(ft: list[str], config: dict[str, Any]) -> tuple[list[dict[str, Any]]
             time.sleep(0.2)
         process.kill()
     rows = training_rows(run)[:steps]
-    if len(rows) < steps or "fell back" in log.read_text():
+    if len(rows) < steps or has_fallback(log.read_text()):
         raise RuntimeError(f"ft failed, or an op fell back:\n{log.read_text()}")
     return rows, rows[-1]["peak_memory"]
 
@@ -69,6 +69,7 @@ class Comparison:
         transformers.logging.disable_progress_bar()
         self.workload, self.scratch, self.device = workload, scratch, device
         self.speeds: dict[str, float] = {}
+        self.ft_results: list[tuple[float, float]] = []
         release_gpu()
         peers.write_model(workload.model, str(scratch / "model"), str(TOKENIZER), device)
         self.config = workload.prepare(str(scratch / "model"), scratch, scratch)
@@ -77,11 +78,16 @@ class Comparison:
     def time(self, trainer: str, ft: list[str]) -> str:
         release_gpu()
         config = self.config | {"output_dir": str(self.scratch / trainer)}
-        if trainer == "ft":
-            rows, peak = time_ft(ft, config)
+        if trainer.startswith("ft"):
+            rows, peak = time_ft(ft, config | {"cudnn": trainer == "ft"})
         else:
             rows, peak = time_peer(trainer, config, self.workload.has_images, self.device)
         self.speeds[trainer], loss, norm = after_warm_up(rows)
+        if trainer.startswith("ft"):
+            self.ft_results.append((loss, norm))
+            first_loss, first_norm = self.ft_results[0]
+            if not (abs(loss / first_loss - 1) <= 0.02 and abs(norm / first_norm - 1) <= 0.1):
+                raise RuntimeError(f"cuDNN changes the loss or the gradient norm: {self.ft_results}")
         step = (rows[-1]["num_tokens"] - rows[-2]["num_tokens"]) / self.speeds[trainer]
         found = f"{self.speeds[trainer]:,.0f} tokens/s, {1e3 * step:.1f} ms a step"
         found += f", loss {loss:.3f}, gradient norm {norm:.3f}, {peak / 2**30:.1f} GiB"

@@ -21,9 +21,11 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
 
 # The runtime image has cuBLAS, cuRAND, NVRTC and NCCL. The driver comes from the node.
 FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04
-# NCCL loads the verbs libraries for RDMA.
+# NCCL loads the verbs libraries for RDMA. cuDNN comes from NVIDIA's apt repository, which the image lists,
+# because the one in its cudnn variant is older than ft needs.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates ibverbs-providers libibverbs1 \
+        "libcudnn9-cuda-${CUDA_VERSION%%.*}" \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /ft /usr/local/bin/ft
 WORKDIR /workload/work
