@@ -191,8 +191,8 @@ impl Engine {
         if let Task::Train { position, .. } = &mut task {
             // Where the position makes no difference, one program serves all.
             let mesh = self.model.mesh;
-            let has_data = mesh.data_group().size > 1;
-            position.is_first &= has_data || (mesh.fsdp > 1 && self.fsdp == FsdpWeights::Kept);
+            let has_data = mesh.data > 1;
+            position.is_first &= has_data || (mesh.has_fsdp() && self.fsdp == FsdpWeights::Kept);
             position.is_last &= has_data || mesh.tensor > 1;
         }
         let pass = task.pass(&self.model, shape, self.positions, self.kv_cache);

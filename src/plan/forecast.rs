@@ -151,7 +151,9 @@ impl Forecast {
             micro_batch_tokens: plan.micro_batch_tokens,
             micro_batches_per_step: micro_batches,
             remat_policy: plan.remat.to_string(),
-            reshard_after_forward: (mesh.fsdp > 1).then_some(plan.fsdp == FsdpWeights::Resharded),
+            reshard_after_forward: mesh
+                .has_fsdp()
+                .then_some(plan.fsdp == FsdpWeights::Resharded),
             flops_per_step,
             memory_per_device: MemoryWithTotal {
                 parts: plan.memory,

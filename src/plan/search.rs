@@ -148,7 +148,7 @@ impl MemoryBudget {
             _ if plan.micro_batch_tokens > longest_example && settings.micro_batch_tokens.is_some() => {
                 "Lower or remove micro_batch_tokens".into()
             }
-            _ if settings.reshard_after_forward == Some(false) && model.mesh.fsdp > 1 => "Remove reshard_after_forward=false".into(),
+            _ if settings.reshard_after_forward == Some(false) && model.mesh.has_fsdp() => "Remove reshard_after_forward=false".into(),
             _ if plan.memory.total() - plan.memory.activations > limit.bytes => "Shard it with fsdp_parallelism=-1".into(),
             RematPolicy::Nested | RematPolicy::Offloaded => format!("The longest example has {longest_example} tokens: lower max_length"),
             _ => "Remove gradient_checkpointing and remat_policy, so that more activations can be recomputed".into(),
@@ -194,7 +194,7 @@ impl MemoryBudget {
         // FSDP keeps its weights gathered only in memory that the activations have no use for. On a
         // CPU, FSDP is there to be debugged, so it reshards.
         let is_open = settings.reshard_after_forward.is_none() && backend.accelerator().is_some();
-        if !is_open || model.mesh.fsdp == 1 {
+        if !is_open || !model.mesh.has_fsdp() {
             return Ok(plan);
         }
         let limit = self.limit(backend).bytes;
@@ -293,15 +293,15 @@ fn choices(
         1.. if lengths.example <= EFFICIENT_BUDGET => lengths.example,
         _ => 1,
     };
-    let (usual, busy) = match (on_cpu, model.mesh.fsdp) {
+    let (usual, busy) = match (on_cpu, model.mesh.has_fsdp()) {
         (true, _) => (
             CPU_BUDGETS
                 .map(|budget| budget.next_multiple_of(unit))
                 .to_vec(),
             0,
         ),
-        (false, 1) => (ACCELERATOR_BUDGETS.to_vec(), BUSY_BUDGET),
-        (false, _) => (ACCELERATOR_BUDGETS.to_vec(), BUSY_FSDP_BUDGET),
+        (false, false) => (ACCELERATOR_BUDGETS.to_vec(), BUSY_BUDGET),
+        (false, true) => (ACCELERATOR_BUDGETS.to_vec(), BUSY_FSDP_BUDGET),
     };
     // The ranks of a context group share a micro-batch's tokens.
     let usual = Vec::from_iter(usual.into_iter().map(|budget| budget * model.mesh.context));

@@ -12,7 +12,7 @@ pub struct Mesh {
     /// FSDP: these ranks take different examples, and each holds a shard of every parameter.
     pub fsdp: usize,
     /// Context parallelism: these ranks take the same examples, and each computes some of their
-    /// tokens.
+    /// tokens. FSDP shards the parameters over them too.
     pub context: usize,
     /// Tensor parallelism: these ranks take the same examples, and each computes a part of every
     /// layer.
@@ -44,17 +44,17 @@ impl Mesh {
         ProcessGroup::new(self.context, self.tensor)
     }
 
-    /// The ranks among which FSDP shards a weight. If there is FSDP, the context axis joins it.
+    /// The FSDP and context axes together: the ranks among which FSDP shards a weight.
     pub fn fsdp_group(self) -> ProcessGroup {
-        let context = if self.fsdp > 1 { self.context } else { 1 };
-        ProcessGroup::new(self.fsdp * context, self.tensor)
+        ProcessGroup::new(self.fsdp * self.context, self.tensor)
     }
 
-    /// The ranks that compute with the same FSDP shard, on different tokens. If there is no FSDP,
-    /// the context axis joins the data axis here.
+    pub fn has_fsdp(self) -> bool {
+        self.fsdp_group().size > 1
+    }
+
     pub fn data_group(self) -> ProcessGroup {
-        let stride = self.model_group().size;
-        ProcessGroup::new(self.ranks() / stride, stride)
+        ProcessGroup::new(self.data, self.model_group().size)
     }
 
     /// The ranks that hold one copy of the frozen weights between them.

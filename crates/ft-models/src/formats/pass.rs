@@ -37,7 +37,7 @@ pub fn apply_formats<'a>(
         // Operands are made again in each stage, so that they are not saved for the backward pass.
         // Quantising a trainable weight costs too much for that, unless FSDP gathers it again anyway.
         if node.origin.stage() != pass.g.origin.stage() {
-            let is_whole = pass.g.graph.mesh.fsdp == 1;
+            let is_whole = !pass.g.graph.mesh.has_fsdp();
             (pass.operands).retain(|weight, _| is_whole && pass.weights[weight].trainable);
         }
         pass.g.origin = node.origin.clone();
