@@ -111,11 +111,12 @@ impl Cuda {
                 result::module::load_data(cubin.as_ptr().cast())
             }?))
         };
+        let cuda_major = Nvrtc::LINKED.version()?.0 as usize;
         Ok(Self {
             modules: cubins.into_iter().map(load).collect::<Result<_>>()?,
             cudnn: match (wants_cudnn, cudnn::is_supported(&chip)) {
                 // SAFETY: `main` is this GPU's stream, and is dropped after cuDNN.
-                (true, true) => unsafe { Cudnn::new(main.cu_stream().cast()) },
+                (true, true) => unsafe { Cudnn::new(main.cu_stream().cast(), cuda_major) },
                 (true, false) => Err(anyhow!("it is used only on Hopper and Blackwell")),
                 (false, _) => Err(anyhow!("cudnn=false")),
             },
@@ -134,8 +135,9 @@ impl Cuda {
     pub fn connect(&mut self, transport: Box<dyn CollectiveTransport>, mesh: Mesh) -> Result<()> {
         self.transfers.transport = Some(transport);
         // NCCL allocates the buffers of an all-to-all only at the first one. So one is run now on each
-        // group that may need it, before memory is planned.
-        for group in (mesh.groups().into_iter()).filter(|&group| mesh.crosses_nodes(group)) {
+        // group that takes gradients between nodes, before memory is planned.
+        let stages = [mesh.fsdp_group(), mesh.data_group()].map(|group| mesh.stages(group));
+        for group in (stages.into_iter().flatten()).filter(|&group| mesh.crosses_nodes(group)) {
             let buffers = Tensor::zeros((2, group.size), DType::F32, &self.device)?;
             let rows = View::dense(self.address(&buffers)?, DType::F32, 2, group.size);
             let kind = CollectiveKind::AllToAll;

@@ -178,6 +178,7 @@ constants! {
 dynamic_library! {
     Api {
         fn cudnnGetVersion() -> usize;
+        fn cudnnGetCudartVersion() -> usize;
         fn cudnnGetErrorString(cudnnStatus_t) -> *const c_char;
         fn cudnnGetLastErrorString(*mut c_char, usize) -> ();
         fn cudnnCreate(*mut cudnnHandle_t) -> cudnnStatus_t;

@@ -13,6 +13,8 @@ use super::{
 
 /// cuDNN is loaded by name, from the same library path as CUDA's other libraries.
 const LIBRARY: &str = "libcudnn.so.9";
+/// [`LIBRARY`] only forwards calls to this one, and aborts the process if it cannot load it.
+const GRAPH_LIBRARY: &str = "libcudnn_graph.so.9";
 /// Hopper's deterministic backward pass needs memory quadratic in the length before 9.25.
 const OLDEST_VERSION: usize = 92_500;
 
@@ -25,14 +27,25 @@ pub struct Cudnn {
 
 impl Cudnn {
     /// Loads cuDNN for the GPU whose context is bound to this thread, to run on a CUDA stream.
+    /// It must be built for the same major version of CUDA as ft.
     ///
     /// # Safety
     ///
     /// The stream must be of that GPU, and outlive the result.
-    pub unsafe fn new(stream: *mut c_void) -> Result<Self> {
-        let api = Api::load(LIBRARY.as_ref())
-            .ok()
-            .with_context(|| format!("{LIBRARY} is not on LD_LIBRARY_PATH"))?;
+    pub unsafe fn new(stream: *mut c_void, cuda_major: usize) -> Result<Self> {
+        let load = |name: &str| {
+            let api = Api::load(name.as_ref()).ok();
+            api.with_context(|| format!("{name} cannot be loaded from LD_LIBRARY_PATH"))
+        };
+        let api = load(LIBRARY)?;
+        load(GRAPH_LIBRARY)?;
+        // SAFETY: `cudnnGetCudartVersion` takes no arguments.
+        let built_for = unsafe { (api.cudnnGetCudartVersion)() } / 1000;
+        // A build for another CUDA would look for that one's cuBLASLt, and abort without it.
+        ensure!(
+            built_for == cuda_major,
+            "{LIBRARY} is for CUDA {built_for}, not {cuda_major}"
+        );
         let (api, mut handle) = (&*Box::leak(Box::new(api)), ptr::null_mut());
         ensure!(
             api.version() >= OLDEST_VERSION,
