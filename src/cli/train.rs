@@ -11,7 +11,7 @@ use super::{
     ranks::{RankWork, show},
 };
 use crate::{
-    Settings,
+    Settings, Sources,
     launch::{self, ClusterEnv, Nodes, kubernetes::JobOptions},
     load::check_config_at_hand,
 };
@@ -57,7 +57,8 @@ pub(super) struct LaunchArgs {
 
 impl LaunchArgs {
     pub fn run(&self, settings: &SettingsArgs) -> Result<()> {
-        let (debug, settings) = (settings.debug, settings.resolve()?);
+        let sources = Sources::for_devices(self.devices.map(NonZeroUsize::get));
+        let (debug, settings) = (settings.debug, settings.resolve_over(sources)?);
         if self.dry_run {
             check_config_at_hand(&settings).map_err(BadConfig::mark)?;
         }

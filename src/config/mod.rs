@@ -61,7 +61,7 @@ fn known_names() -> impl Iterator<Item = &'static str> {
         .map(|key| key.name)
         .chain(unsupported::names())
         .chain(unsupported::ALIASES)
-        .chain(distributed::KEYS)
+        .chain(unsupported::TRANSLATED)
         .chain(extends::KEYS)
 }
 

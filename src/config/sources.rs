@@ -53,6 +53,8 @@ pub struct Sources {
     numbers_its_folder: bool,
     /// How many sources `extends` and `preset` have brought in.
     parents: usize,
+    /// The value of `--devices`, on which the meaning of an accelerate or FSDP config may depend.
+    devices: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -66,6 +68,14 @@ impl Sources {
     /// Starts with no sources, so that every key has its default.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Starts with no sources, for a command that was given this value of `--devices`.
+    pub(crate) fn for_devices(devices: Option<usize>) -> Self {
+        Self {
+            devices,
+            ..Self::default()
+        }
     }
 
     /// Adds a built-in recipe.
@@ -254,7 +264,7 @@ impl Sources {
     /// As [`Self::resolve`], for work that needs a model and no data.
     pub fn resolve_without_data(&self) -> Result<Settings> {
         let mut settings = self.merged()?;
-        distributed::apply(&mut settings, |name| {
+        distributed::apply(&mut settings, self.devices, |name| {
             let is_given = |entry: &&SourceEntry| entry.name == name && !is_none(&entry.value);
             let entry = self.entries.iter().find(is_given)?;
             Some((&entry.origin, &entry.value))

@@ -214,6 +214,15 @@ pub(super) fn check(name: &str, value: &Value) -> Result<()> {
         .map_or(Ok(()), |refused| refused.check(value))
 }
 
+/// TRL's keys that hold the configs of accelerate, DeepSpeed and FSDP, from which settings are derived.
+pub(super) const TRANSLATED: [&str; 5] = [
+    "accelerate_config",
+    "deepspeed",
+    "fsdp",
+    "fsdp_config",
+    "parallelism_config",
+];
+
 /// TRL's keys that set other keys, as [`expand_alias`] works out.
 pub(super) const ALIASES: [&str; 3] = [
     "activation_checkpointing",

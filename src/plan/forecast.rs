@@ -129,7 +129,15 @@ impl Forecast {
         let step_time = target
             .speed(settings, &model)?
             .step_time(device_flops, &step);
-        let compile = |name| aot::compile(settings, name, target.devices_per_node, mesh, step);
+        let compile = |name| {
+            aot::compile(
+                settings,
+                name,
+                target.devices_per_node,
+                (&model, &plan),
+                step,
+            )
+        };
         let compiled = compile_for.map(compile).transpose()?;
         let is_refused = compiled
             .as_ref()

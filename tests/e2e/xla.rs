@@ -21,19 +21,22 @@ const FAMILIES: [(&str, &str); 9] = [
     ("paligemma2", "paligemma2_full"),
     ("gemma3", "gemma3_vision_full"),
 ];
-/// The sizes of the data, FSDP and tensor axes.
-const MESHES: [[usize; 3]; 11] = [
-    [1, 1, 1],
-    [2, 1, 1],
-    [4, 1, 1],
-    [8, 1, 1],
-    [1, 2, 1],
-    [1, 4, 1],
-    [1, 8, 1],
-    [1, 1, 2],
-    [1, 1, 4],
-    [1, 1, 8],
-    [2, 2, 2],
+/// The sizes of the data, FSDP, context and tensor axes.
+const MESHES: [[usize; 4]; 14] = [
+    [1, 1, 1, 1],
+    [2, 1, 1, 1],
+    [4, 1, 1, 1],
+    [8, 1, 1, 1],
+    [1, 2, 1, 1],
+    [1, 4, 1, 1],
+    [1, 8, 1, 1],
+    [1, 1, 4, 1],
+    [1, 1, 1, 2],
+    [1, 1, 1, 4],
+    [1, 1, 1, 8],
+    [2, 1, 2, 1],
+    [1, 2, 2, 2],
+    [2, 2, 1, 2],
 ];
 const LORA: &str = "use_peft=true lora_r=3 lora_dropout=0.1 lora_target_modules=all-linear";
 /// XLA flags that skip LLVM's optimisation passes, which take most of a tiny run's time. XLA's own
@@ -49,6 +52,17 @@ fn ft(sandbox: &Sandbox, arguments: &str) -> Command {
         .args(arguments.split_whitespace())
         .args(["backend=pjrt", "compile_cache_dir=compiled"]);
     command
+}
+
+fn mesh_flags(axes @ [_, fsdp, context, tensor]: [usize; 4]) -> String {
+    let devices: usize = axes.iter().product();
+    format!(
+        "--devices {devices} fsdp_parallelism={fsdp} context_parallelism={context} tensor_parallelism={tensor}"
+    )
+}
+
+fn tests_every_mesh() -> bool {
+    env::var("FT_TEST_MESHES").is_ok_and(|meshes| meshes == "all")
 }
 
 /// Enlarges a family's fixture, with random weights: enough layers to be compiled as a loop, and
@@ -86,6 +100,12 @@ fn enlarge(sandbox: &Sandbox, family: &str) {
 
 #[track_caller]
 fn assert_same_curve(sandbox: &Sandbox, found: &str, expected: &str) {
+    assert_curve_within(sandbox, found, expected, |_| 1e-4);
+}
+
+/// `bound` gives the largest error that is allowed for an expected value.
+#[track_caller]
+fn assert_curve_within(sandbox: &Sandbox, found: &str, expected: &str, bound: fn(f64) -> f64) {
     let [ours, native] = [found, expected].map(|run| Metrics::read(sandbox.path(run)));
     assert!(native.train.len() > 2 && !native.eval.is_empty());
     let series = |run: &Metrics| {
@@ -97,7 +117,7 @@ fn assert_same_curve(sandbox: &Sandbox, found: &str, expected: &str) {
         .concat()
     };
     let (ours, native) = (series(&ours), series(&native));
-    let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= 1e-4;
+    let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= bound(*b);
     assert!(
         ours.len() == native.len() && ours.iter().zip(&native).all(is_close),
         "{found}:\n{ours:?}\n{native:?}"
@@ -109,12 +129,12 @@ fn assert_same_curve(sandbox: &Sandbox, found: &str, expected: &str) {
 #[ignore = "needs XLA's CPU plugin"]
 fn every_family_follows_the_native_curve_on_any_mesh() {
     let sample = [
-        ("qwen3", true, [1, 1, 1]),
-        ("gemma2", false, [1, 4, 1]),
-        ("qwen2", false, [1, 1, 2]),
-        ("paligemma2", true, [2, 2, 2]),
+        ("qwen3", true, [1, 1, 1, 1]),
+        ("gemma2", false, [1, 4, 1, 1]),
+        ("qwen2", false, [1, 2, 2, 2]),
+        ("paligemma2", true, [2, 2, 1, 2]),
     ];
-    let is_whole = env::var("FT_TEST_MESHES").is_ok_and(|meshes| meshes == "all");
+    let is_whole = tests_every_mesh();
     for (family, case) in FAMILIES {
         for is_lora in [true, false] {
             let meshes = MESHES
@@ -127,19 +147,16 @@ fn every_family_follows_the_native_curve_on_any_mesh() {
                 "train --config cases/{case}/config.yaml model_name_or_path={family} {method} max_steps=4 \
                  gradient_accumulation_steps=1 eval_strategy=steps eval_steps=4"
             );
-            for [data, fsdp, tensor] in meshes {
+            for axes @ [data, fsdp, context, tensor] in meshes {
                 if !sandbox.path("native").exists() {
                     let native = "backend=cpu per_device_train_batch_size=8 output_dir=native";
                     sandbox
                         .ft(format!("{train} {native}").split_whitespace())
                         .succeeds();
                 }
-                let output = format!("{family}-lora-{is_lora}-{data}x{fsdp}x{tensor}");
-                let is_sampled = sample.contains(&(family, is_lora, [data, fsdp, tensor]));
-                let mesh = format!(
-                    "--devices {} fsdp_parallelism={fsdp} tensor_parallelism={tensor}",
-                    data * fsdp * tensor
-                );
+                let output = format!("{family}-lora-{is_lora}-{data}x{fsdp}x{context}x{tensor}");
+                let is_sampled = sample.contains(&(family, is_lora, axes));
+                let mesh = mesh_flags(axes);
                 let rows = 8 / (data * fsdp);
                 let arguments = format!(
                     "{train} {mesh} per_device_train_batch_size={rows} output_dir={output}"
@@ -149,6 +166,27 @@ fn every_family_follows_the_native_curve_on_any_mesh() {
                 assert_same_curve(&sandbox, &output, "native");
             }
         }
+    }
+}
+
+/// `FT_TEST_MESHES=all` runs every mesh.
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn bf16_stays_within_two_percent_of_one_device() {
+    let sandbox = Sandbox::offline().with_models();
+    enlarge(&sandbox, "gemma2");
+    let train = "train --config cases/gemma2_full/config.yaml bf16=true max_steps=4 global_batch_size=8 \
+                 eval_strategy=steps eval_steps=4";
+    let native = format!("{train} backend=cpu output_dir=native");
+    sandbox.ft(native.split_whitespace()).succeeds();
+    for axes in MESHES
+        .into_iter()
+        .filter(|&axes| tests_every_mesh() || axes == [2, 1, 2, 1])
+    {
+        let output = axes.map(|size| size.to_string()).join("x");
+        let arguments = format!("{train} {} output_dir={output}", mesh_flags(axes));
+        run(ft(&sandbox, &arguments).env("XLA_FLAGS", QUICK_TO_COMPILE)).succeeds();
+        assert_curve_within(&sandbox, &output, "native", |expected| 0.02 * expected);
     }
 }
 
@@ -212,7 +250,7 @@ fn a_run_loads_what_was_compiled_ahead_of_time() {
         assert!(plan.contains("4 virtual CPU devices"), "{plan}");
         let ahead = compiled_programs(&sandbox);
         run(&mut ft(&sandbox, &format!("recipe {settings} --devices 4"))).succeeds();
-        assert_eq!((ahead, compiled_programs(&sandbox)), (3, 3), "{recipe}");
+        assert_eq!((ahead, compiled_programs(&sandbox)), (6, 6), "{recipe}");
     }
 }
 
@@ -236,10 +274,10 @@ fn compile_125b(configure: impl FnOnce(&mut Command)) -> Value {
     assert!(started.elapsed().as_secs() < 60, "{:?}", started.elapsed());
 
     // The optimiser step's arguments are the weights, two Adam moments and the gradients, each
-    // 125,079,396,352 × 4 / 256 bytes per device. The first three are the state.
+    // 125,079,396,352 × 4 / 512 bytes per device. The first three are the state.
     let programs = plan["compiled"]["programs"].as_array().unwrap();
     let state = programs.last().unwrap()["argument_bytes"].as_f64().unwrap() * 0.75;
-    assert!((5.86e9..5.9e9).contains(&state), "{state}");
+    assert!((2.93e9..2.95e9).contains(&state), "{state}");
     assert!(
         programs
             .iter()

@@ -53,7 +53,7 @@ pub(super) fn read(
         (Scope::Job, _) => -1,
         (Scope::Node, Some(devices)) => devices as i64,
         (Scope::Node, None) => bail!(
-            "{}: hybrid sharding needs the number of devices on each node: set nproc_per_node",
+            "{}: hybrid sharding needs the number of devices on each node: give --devices, or set nproc_per_node",
             strategy.place
         ),
     };

@@ -57,10 +57,12 @@ impl Implied {
         (self.0).retain(|claim| claim.name != "fsdp_parallelism" || claim.value != "-1");
     }
 
-    /// Sets the implied values. `origin_of` finds where the user gave a setting.
+    /// Sets the implied values. `devices` is the number on each node, if the user gave it, and `origin_of`
+    /// finds where the user gave a setting.
     pub fn apply<'a>(
         mut self,
         settings: &mut Settings,
+        devices: Option<usize>,
         origin_of: impl Fn(&str) -> Option<&'a str>,
     ) -> Result<()> {
         let mut applied: Vec<&Claim> = Vec::new();
@@ -71,6 +73,18 @@ impl Implied {
             let key = supported_key(name).expect("an implied setting exists");
             let mut changed = settings.clone();
             (key.set)(&mut changed, &claim.value).with_context(|| place.clone())?;
+            // The user's number of devices wins, unless the config cannot run on it.
+            if let (Some(each), Some(total), "num_processes") =
+                (devices, changed.num_processes, *name)
+            {
+                if claim.on_conflict == OnConflict::Yield {
+                    continue;
+                }
+                ensure!(
+                    total.is_multiple_of(each),
+                    "{place} means num_processes={total}, but each node is given {each} devices: change or remove one"
+                );
+            }
             let [before, after] = [&*settings, &changed].map(key.get);
             let earlier = applied.iter().find(|earlier| earlier.name == *name);
             let rival = earlier
@@ -82,12 +96,6 @@ impl Implied {
                     "{place} means {name}={after}, but {rival} has {name}={before}: change or remove one"
                 ),
                 (Some(_), OnConflict::Yield) => continue,
-                // The number of devices has two names, and the user's wins under either.
-                (None, OnConflict::Yield)
-                    if *name == "num_processes" && settings.nproc_per_node.is_some() =>
-                {
-                    continue;
-                }
                 _ => {
                     log::info!("{place} sets {name}={after}");
                     *settings = changed;
@@ -95,18 +103,20 @@ impl Implied {
             }
             applied.push(claim);
         }
-        let total = applied
-            .iter()
-            .find(|claim| claim.name == "global_batch_size");
-        match (total, origin_of("per_device_train_batch_size")) {
-            (Some(total), Some(origin)) => check_batch(settings, &total.place, origin),
+        let place_of =
+            |name| (applied.iter().find(|claim| claim.name == name)).map(|claim| &*claim.place);
+        let rows = "per_device_train_batch_size";
+        match (
+            place_of("global_batch_size"),
+            origin_of(rows).or(place_of(rows)),
+        ) {
+            (Some(total), Some(origin)) => check_batch(settings, total, origin),
             _ => Ok(()),
         }
     }
 }
 
-/// Checks that the batch that the user gave for each device adds up to the implied `global_batch_size`,
-/// which replaces it.
+/// Checks that the batch for each device adds up to the implied `global_batch_size`, which replaces it.
 fn check_batch(settings: &Settings, place: &str, origin: &str) -> Result<()> {
     let (Some(total), Some(ranks)) = (settings.global_batch_size, settings.num_processes) else {
         return Ok(());

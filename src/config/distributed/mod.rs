@@ -13,22 +13,15 @@ mod parallelism;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::Settings;
+use super::{Settings, unsupported::TRANSLATED};
 use field::Field;
 use implied::Implied;
 
-pub(super) const KEYS: [&str; 5] = [
-    "accelerate_config",
-    "deepspeed",
-    "fsdp",
-    "fsdp_config",
-    "parallelism_config",
-];
-
-/// Adds to `settings` what the [`KEYS`] imply. `given` finds the origin and the value of a key that the
-/// user gave.
+/// Adds to `settings` what the [`TRANSLATED`] keys imply. `devices` is the value of `--devices`, and
+/// `given` finds the origin and the value of a key that the user gave.
 pub(super) fn apply<'a>(
     settings: &mut Settings,
+    devices: Option<usize>,
     given: impl Fn(&str) -> Option<(&'a str, &'a Value)>,
 ) -> Result<()> {
     let [
@@ -37,12 +30,13 @@ pub(super) fn apply<'a>(
         fsdp,
         fsdp_config,
         parallelism_config,
-    ] = KEYS.map(|name| match given(name) {
+    ] = TRANSLATED.map(|name| match given(name) {
         Some((origin, value)) => Field::new(format!("{origin}: {name}"), value.clone()),
         None => Field::new(name.into(), Value::Null),
     });
     let mut implied = Implied::default();
-    let mut devices_per_node = settings.nproc_per_node;
+    let devices = devices.or(settings.nproc_per_node);
+    let mut devices_per_node = devices;
     if !accelerate_config.is_off() {
         accelerate::read(&accelerate_config, &mut devices_per_node, &mut implied)?;
     }
@@ -54,5 +48,7 @@ pub(super) fn apply<'a>(
         fsdp::read(&fsdp, &config, devices_per_node, &mut implied)?;
     }
     parallelism::read(&parallelism_config, &mut implied)?;
-    implied.apply(settings, |name| given(name).map(|(origin, _)| origin))
+    implied.apply(settings, devices, |name| {
+        given(name).map(|(origin, _)| origin)
+    })
 }

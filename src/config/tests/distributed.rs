@@ -109,6 +109,28 @@ fn the_file_of_accelerate_gives_the_mesh_of_several_nodes() {
 }
 
 #[test]
+fn the_devices_flag_says_how_large_a_node_is() {
+    let on_two = |words: &str| {
+        let words = format!("model_name_or_path=model dataset_name=data {words}");
+        Sources::for_devices(Some(2))
+            .overrides(words.split(' '))?
+            .resolve()
+    };
+    assert_eq!(
+        on_two("fsdp=hybrid_shard").unwrap(),
+        from_words("fsdp_parallelism=2")
+    );
+    assert_eq!(
+        on_two("accelerate_config=multi_gpu").unwrap(),
+        from_words("bf16=true")
+    );
+    assert_refused(
+        on_two("accelerate_config=single_gpu"),
+        "means num_processes=1, but each node is given 2",
+    );
+}
+
+#[test]
 fn the_saved_settings_need_no_file() {
     let file = r#"{"zero_optimization": {"stage": 3}, "gradient_clipping": 2.0}"#;
     let settings = with_file("deepspeed", file, &[]).unwrap();

@@ -133,7 +133,7 @@ fn gathers_and_reductions_between_nodes_stay_in_the_loops() {
     for mesh in on_two_nodes() {
         for fsdp in [FsdpWeights::Resharded, FsdpWeights::Kept] {
             let [shallow, deep] = [6, 12].map(|layers| {
-                let case = on_xla("gemma2", layers).under(RematPolicy::Minimal);
+                let case = on_xla("llama", layers).under(RematPolicy::Minimal);
                 programs(
                     &Case {
                         fsdp,

@@ -20,7 +20,8 @@ const AXES: [[usize; 3]; 6] = [
 /// slice.
 ///
 /// Slices come one after another, so that only data parallelism crosses between them. Within a slice, the
-/// torus's axes are ordered so that tensor parallelism, and then FSDP, get whole rings.
+/// torus's axes are ordered so that tensor parallelism, and then context parallelism and FSDP,
+/// get whole rings.
 pub fn order(devices: &[DeviceDescription], mesh: Mesh) -> Vec<usize> {
     let extent = |place: &dyn Fn(&DeviceDescription) -> i64| {
         let places = devices.iter().map(place);
@@ -36,8 +37,12 @@ pub fn order(devices: &[DeviceDescription], mesh: Mesh) -> Vec<usize> {
                     .map(|&axis| sides[axis])
                     .product::<i64>()
         });
-        [mesh.tensor, mesh.model_group().size]
-            .map(|size| size > 1 && !sizes.contains(&(size as i64)))
+        [
+            mesh.tensor,
+            mesh.example_group().size,
+            mesh.model_group().size,
+        ]
+        .map(|size| size > 1 && !sizes.contains(&(size as i64)))
     };
     let axes = AXES.into_iter().min_by_key(misfit).unwrap_or(AXES[0]);
 
@@ -158,6 +163,19 @@ mod tests {
         );
         assert_eq!(spans(&devices, mesh, mesh.tensor_group()), [1, 1, 1, 8]);
         assert_eq!(spans(&devices, mesh, mesh.fsdp_group()), [1, 4, 4, 1]);
+    }
+
+    #[test]
+    fn the_context_axis_takes_the_side_of_its_own_length() {
+        let mesh = Mesh {
+            data: 16,
+            context: 8,
+            ..Mesh::ALONE
+        };
+        assert_eq!(
+            spans(&pods(1, [4, 4, 8]), mesh, mesh.context_group()),
+            [1, 1, 1, 8]
+        );
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::{
     path::PathBuf,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError, Weak,
+        atomic::{AtomicI32, Ordering},
         mpsc::{self, Receiver, Sender},
     },
     time::Duration,
@@ -159,7 +160,7 @@ impl Host {
         if pending.len() == self.devices.len() {
             let mut all = std::mem::take(&mut *pending);
             all.sort_by_key(|launch| launch.partition);
-            let outcomes: Vec<Result<Started>> = match start(&all) {
+            let outcomes: Vec<Result<Started>> = match start(&all, self.launch_id()) {
                 Ok(started) => started.into_iter().map(Ok).collect(),
                 Err(error) => all.iter().map(|_| Err(anyhow!("{error:#}"))).collect(),
             };
@@ -171,9 +172,19 @@ impl Host {
         }
         Ok(started)
     }
+
+    /// The CPU plugin matches collectives by their launch's id throughout the process, so two jobs in one
+    /// process need different ids. On other platforms all hosts must give the same, and zero is not checked.
+    fn launch_id(&self) -> i32 {
+        static LAUNCHES: AtomicI32 = AtomicI32::new(1);
+        match self.platform.as_str() {
+            "cpu" => LAUNCHES.fetch_add(1, Ordering::Relaxed),
+            _ => 0,
+        }
+    }
 }
 
-fn start(all: &[PendingLaunch]) -> Result<Vec<Started>> {
+fn start(all: &[PendingLaunch], launch_id: i32) -> Result<Vec<Started>> {
     let executable = &all[0].executable;
     let agree = all
         .iter()
@@ -185,6 +196,7 @@ fn start(all: &[PendingLaunch]) -> Result<Vec<Started>> {
     executable.start(
         &Vec::from_iter(all.iter().map(|launch| &launch.arguments[..])),
         None,
+        launch_id,
     )
 }
 

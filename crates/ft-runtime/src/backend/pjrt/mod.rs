@@ -156,7 +156,7 @@ impl Pjrt {
         if !program.is_shared {
             let mut started = program
                 .executable
-                .start(&[&arguments], Some(&self.device))?;
+                .start(&[&arguments], Some(&self.device), 0)?;
             return started.pop().context("the program did not start");
         }
         let started = self

@@ -194,6 +194,7 @@ impl LoadedExecutable {
         &self,
         arguments: &[&[Arc<DeviceBuffer>]],
         portable_on: Option<&Device>,
+        launch_id: i32,
     ) -> Result<Vec<(Vec<DeviceBuffer>, DeviceEvent)>> {
         let count = arguments.first().map_or(0, |list| list.len());
         ensure!(
@@ -207,7 +208,8 @@ impl LoadedExecutable {
         let mut events = vec![Handle::default(); inputs.len()];
         let input_lists: Vec<_> = inputs.iter().map(Vec::as_ptr).collect();
         let output_lists: Vec<_> = outputs.iter_mut().map(Vec::as_mut_ptr).collect();
-        let options = Extensible::new(|_: &mut ffi::ExecuteOptions| {});
+        let options =
+            Extensible::new(|options: &mut ffi::ExecuteOptions| options.launch_id = launch_id);
         // SAFETY: each list has the stated length, with room for every result. The plugin checks the number
         // of lists, and the arguments' shapes and devices.
         unsafe {

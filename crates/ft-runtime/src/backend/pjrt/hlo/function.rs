@@ -34,6 +34,9 @@ pub struct HloFunction {
     pub target: XlaTarget,
     /// The number of ranks that run the function together.
     pub ranks: usize,
+    /// An f32 zero that depends on every collective so far, if the target
+    /// [chains them](XlaTarget::chains_collectives).
+    pub chain: Option<Ssa>,
     shapes: Vec<Shape>,
     /// The values whose element type no dtype names, such as `i1`.
     elements: HashMap<Ssa, &'static str>,
@@ -56,13 +59,16 @@ pub fn array(numbers: impl IntoIterator<Item = usize>) -> String {
 
 impl HloFunction {
     pub fn new(target: XlaTarget, ranks: usize) -> Self {
-        Self {
+        let mut f = Self {
             target,
             ranks,
+            chain: None,
             shapes: Vec::new(),
             elements: HashMap::new(),
             ops: String::new(),
-        }
+        };
+        f.chain = (target.chains_collectives && ranks > 1).then(|| f.fill(Shape::scalar(), 0.0));
+        f
     }
 
     /// Declares an argument of the function. Returns it, and its value in this shape.
@@ -371,16 +377,19 @@ impl HloFunction {
         carried: &[Ssa],
         iteration: impl FnOnce(&mut Self, Ssa, &[Ssa]) -> Result<Vec<Ssa>>,
     ) -> Result<Vec<Ssa>> {
-        let inputs = [&[from], carried].concat();
+        let inputs = [&[from], carried, self.chain.as_slice()].concat();
         let shapes: Vec<Shape> = inputs.iter().map(|&input| self.shape(input)).collect();
         let condition = self.region(&shapes, |f, x| Ok(vec![f.compare("LT", &[x[0], to])]))?;
         let body = self.region(&shapes, |f, x| {
-            let carried = iteration(f, x[0], &x[1..])?;
-            Ok([vec![f.with_number("add", x[0], 1.0)], carried].concat())
+            let (carried, chain) = x[1..].split_at(carried.len());
+            f.chain = chain.first().copied();
+            let carried = iteration(f, x[0], carried)?;
+            let next = f.with_number("add", x[0], 1.0);
+            Ok([&[next], &carried[..], f.chain.as_slice()].concat())
         })?;
-        Ok(self
-            .emit("while", &inputs, &format!("({condition}, {body})"), shapes)
-            .split_off(1))
+        let mut ends = self.emit("while", &inputs, &format!("({condition}, {body})"), shapes);
+        self.chain = self.chain.and_then(|_| ends.pop());
+        Ok(ends.split_off(1))
     }
 
     /// Appends a loop of `count` iterations. A single iteration is inlined.

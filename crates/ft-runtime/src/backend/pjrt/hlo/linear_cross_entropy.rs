@@ -30,10 +30,13 @@ pub fn lower(f: &mut HloFunction, op: &Op, inputs: &[Ssa], outputs: &[Shape]) ->
         for (output, total) in backward.totals().zip(totals) {
             sums[output] = f.convert(total, DType::F32);
         }
-        (backward.wanted.iter_mut()).for_each(|wanted| wanted.has_total = false);
+        for wanted in &mut backward.wanted {
+            wanted.has_total = false;
+            if wanted.input == WEIGHT {
+                wanted.dtype = DType::F32;
+            }
+        }
     }
-    // A gradient has its input's type, so the weight is converted for its gradient to be summed in f32.
-    inputs[WEIGHT] = f.convert(inputs[WEIGHT], DType::F32);
 
     let [rows, vocabulary] = [HIDDEN, WEIGHT].map(|input| f.shape(inputs[input]).dims[0]);
     // Each chunk of rows would read and write the whole of the weight's gradient.

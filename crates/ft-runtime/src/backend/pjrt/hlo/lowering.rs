@@ -7,14 +7,13 @@ use anyhow::Result;
 
 use super::{
     StateBundle, bundle,
-    function::{HloFunction, Ssa},
+    function::{HloFunction, Ssa, stacked},
     ops,
+    primitives::{applies_to_stacks, lower_on_stacks},
     segment::Segment,
     spmd,
 };
-use ft_graph::{
-    Collective, CollectiveKind, Composite, Graph, Node, Op, Primitive, Value, ops::StepScope,
-};
+use ft_graph::{Composite, Graph, Node, Op, Value, ops::StepScope};
 
 /// The position of a value in one of [`HloLowering::stacks`].
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +36,8 @@ pub struct HloLowering<'a> {
     pub pending: HashMap<Value, Value>,
     /// For each value, the index of the last node that reads it, or `usize::MAX` if the program returns it.
     pub last_reads: Vec<usize>,
+    /// The stacks that are state, or that [`Self::apply_to_stacks`] made from it.
+    of_state: HashSet<usize>,
     feeds: Vec<Ssa>,
     bundles: Vec<Argument>,
     /// The results of [`Self::apply_to_stacks`], by inputs and op, so that each is computed once for all
@@ -62,6 +63,7 @@ impl<'a> HloLowering<'a> {
             stacks: Vec::new(),
             pending: HashMap::new(),
             last_reads: vec![0; graph.value_count()],
+            of_state: HashSet::new(),
             feeds: Vec::new(),
             bundles: Vec::new(),
             stacked_results: HashMap::new(),
@@ -82,6 +84,7 @@ impl<'a> HloLowering<'a> {
             let stack = (members.len() > 1).then(|| this.add_stack(value, &members));
             this.unstacked
                 .extend(stack.is_none().then_some((members[0], value)));
+            this.of_state.extend(stack);
             this.bundles.push(Argument {
                 bundle,
                 members,
@@ -213,14 +216,13 @@ impl<'a> HloLowering<'a> {
         Ok(())
     }
 
-    /// If a node is elementwise on one layer's tensors, as an optimiser update or an all-reduce is, applies
-    /// it to whole stacks, once for all layers. Returns whether it did.
+    /// If a node updates, gathers or reduces one layer's tensors, applies it to whole stacks, once for all
+    /// layers. Returns whether it did.
     fn apply_to_stacks(&mut self, node: &Node) -> Result<bool> {
+        let is_state = |x| (self.rows.get(x)).is_some_and(|row| self.of_state.contains(&row.stack));
         let per_element = match &node.op {
-            Op::Primitive(Primitive::Collective(Collective {
-                kind: CollectiveKind::AllReduce(_),
-                ..
-            })) => 1,
+            // Of a stack of activations, the nodes between blocks read only a few rows.
+            Op::Primitive(op) if applies_to_stacks(op) && is_state(&node.inputs[0]) => 1,
             op if op.optimizer_step() == Some(StepScope::Elementwise) => node.outputs.len(),
             _ => return Ok(false),
         };
@@ -240,8 +242,16 @@ impl<'a> HloLowering<'a> {
         let stacks = match known.find(|(op, _)| *op == node.op) {
             Some((_, stacks)) => stacks.clone(),
             None => {
-                let outputs = ops::by_definition(&mut self.f, &node.op, &inputs)?.into_iter();
-                let stacks: Vec<usize> = outputs.map(|stack| self.add_stack(stack, &[])).collect();
+                let outputs = match &node.op {
+                    Op::Primitive(op) => {
+                        let count = self.f.shape(inputs[0]).dims[0];
+                        let shape = stacked(self.graph.shape(node.outputs[0]), count);
+                        vec![lower_on_stacks(&mut self.f, op, &inputs, shape)?]
+                    }
+                    op => ops::by_definition(&mut self.f, op, &inputs)?,
+                };
+                let stacks = Vec::from_iter(outputs.into_iter().map(|it| self.add_stack(it, &[])));
+                self.of_state.extend(&stacks);
                 let known = self.stacked_results.entry(inputs).or_default();
                 known.push((node.op.clone(), stacks.clone()));
                 stacks

@@ -52,6 +52,41 @@ pub fn compute<const N: usize, const M: usize>(
     Ok(std::array::from_fn(|at| outputs[at]))
 }
 
+/// Whether [`lower_on_stacks`] takes a primitive. These are the ones that gather weights and reduce
+/// gradients.
+pub fn applies_to_stacks(primitive: &Primitive) -> bool {
+    use Primitive::{Collective, Convert, Reduce, Reshape, Slice};
+    matches!(
+        primitive,
+        Collective(_) | Convert(_) | Reduce(..) | Reshape(_) | Slice { .. }
+    )
+}
+
+/// Applies a primitive to each row of a stack. `shape` is that of the stacked results.
+pub fn lower_on_stacks(
+    f: &mut HloFunction,
+    primitive: &Primitive,
+    x: &[Ssa],
+    shape: Shape,
+) -> Result<Ssa> {
+    let shifted = match *primitive {
+        Primitive::Collective(collective) => return spmd::collective(f, collective, 1, x, shape),
+        Primitive::Reshape(_) => return Ok(f.reshape(x[0], &shape.dims)),
+        Primitive::Reduce(reduce, axis) => Primitive::Reduce(reduce, axis + 1),
+        Primitive::Slice {
+            axis,
+            start,
+            length,
+        } => Primitive::Slice {
+            axis: axis + 1,
+            start,
+            length,
+        },
+        ref elementwise => elementwise.clone(),
+    };
+    lower_primitive(f, &shifted, x, shape)
+}
+
 fn lower_primitive(
     f: &mut HloFunction,
     primitive: &Primitive,
@@ -143,7 +178,7 @@ fn lower_primitive(
         Primitive::ScatterAdd => lower_scatter(f, x, Some(Reduce::Sum))?,
         Primitive::Scatter => lower_scatter(f, x, None)?,
         Primitive::Rank => f.op("partition_id", &[], "", shape),
-        Primitive::Collective(collective) => spmd::collective(f, collective, x, shape)?,
+        Primitive::Collective(collective) => spmd::collective(f, collective, 0, x, shape)?,
         Primitive::Offload => move_to_memory(f, x[0], "pinned_host"),
         Primitive::Reload => move_to_memory(f, x[0], "device"),
     })

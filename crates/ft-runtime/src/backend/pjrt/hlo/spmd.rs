@@ -3,6 +3,7 @@
 //! partition further.
 
 use anyhow::Result;
+use candle_core::DType;
 
 use super::function::{HloFunction, Ssa, list};
 use ft_graph::{Collective, CollectiveKind, Reduce, Shape};
@@ -78,10 +79,11 @@ fn sharding(f: &HloFunction, value: Ssa) -> String {
     format!("<@mesh, [{{\"ranks\"}}{others}]>")
 }
 
-/// Appends a collective along the first axis.
+/// Appends a collective that gathers, scatters or exchanges along this axis.
 pub fn collective(
     f: &mut HloFunction,
     Collective { kind, group }: Collective,
+    axis: usize,
     x: &[Ssa],
     shape: Shape,
 ) -> Result<Ssa> {
@@ -94,7 +96,7 @@ pub fn collective(
     let (name, details) = match kind {
         CollectiveKind::AllGather => (
             "all_gather",
-            format!("{{all_gather_dim = 0 : i64, {global}}}"),
+            format!("{{all_gather_dim = {axis} : i64, {global}}}"),
         ),
         CollectiveKind::AllReduce(reduce) => {
             let combiner = f.combiner(Some(reduce), shape.dtype)?;
@@ -104,17 +106,34 @@ pub fn collective(
             let sum = f.combiner(Some(Reduce::Sum), shape.dtype)?;
             (
                 "reduce_scatter",
-                format!("({sum}) {{scatter_dimension = 0 : i64, {global}}}"),
+                format!("({sum}) {{scatter_dimension = {axis} : i64, {global}}}"),
             )
         }
         // This op has no `use_global_device_ids`. With a channel, its groups list partitions.
         CollectiveKind::AllToAll => (
             "all_to_all",
             format!(
-                "{{split_dimension = 0 : i64, concat_dimension = 0 : i64, \
+                "{{split_dimension = {axis} : i64, concat_dimension = {axis} : i64, \
                  split_count = {size} : i64, {groups}}}"
             ),
         ),
     };
-    Ok(f.op(name, x, &details, shape))
+    let Some(chain) = f.chain else {
+        return Ok(f.op(name, x, &details, shape));
+    };
+    let zero = f.convert(chain, shape.dtype);
+    let zeros = f.broadcast(zero, &f.shape(x[0]).dims);
+    let input = f.elementwise("add", &[x[0], zeros]);
+    let output = f.op(name, &[input], &details, shape);
+    f.chain = Some(zero_after(f, output));
+    Ok(output)
+}
+
+/// An f32 zero that XLA cannot compute before `x`.
+fn zero_after(f: &mut HloFunction, x: Ssa) -> Ssa {
+    let (flat, start) = (f.reshape(x, &[f.shape(x).elements()]), f.index(0));
+    let first = f.row(flat, start);
+    let first = f.convert(first, DType::F32);
+    let never = f.compare("LT", &[first, first]);
+    f.op("convert", &[never], "", Shape::scalar())
 }

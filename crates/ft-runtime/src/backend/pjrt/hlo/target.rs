@@ -10,6 +10,9 @@ pub struct XlaTarget {
     pub most_logits: usize,
     /// The fewest tokens whose matmul takes longer than adding its result to an f32 gradient in memory.
     pub rows_per_gradient: usize,
+    /// Whether each collective must depend on the one before it. XLA's CPU runtime may otherwise start one
+    /// while an earlier loop still runs its own, and then devices meet in different orders and hang.
+    pub chains_collectives: bool,
     /// Whether the device has its own memory, from which XLA can offload to the host's.
     pub has_host_memory: bool,
 }
@@ -23,12 +26,14 @@ impl XlaTarget {
                 attention_block: 128,
                 most_logits: 1 << 25,
                 rows_per_gradient: 64,
+                chains_collectives: true,
                 has_host_memory: false,
             },
             _ => Self {
                 attention_block: 512,
                 most_logits: 1 << 27,
                 rows_per_gradient: 1024,
+                chains_collectives: false,
                 has_host_memory: ["tpu", "cuda", "rocm"].contains(&platform),
             },
         }
