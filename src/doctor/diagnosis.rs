@@ -232,9 +232,8 @@ impl Measurements {
     /// Names the nodes, and then the devices, whose links are all slow, and then any other slow link.
     fn blame(&self, mut links: Vec<Link>, direction: &str) -> Vec<String> {
         let (mut found, size) = (Vec::new(), self.places.len());
-        let names: [(usize, fn(&Self, usize) -> String); 2] =
-            [(self.per_node, Self::name_node), (1, Self::name_device)];
-        for (ranks, name) in names {
+        let name_node: fn(&Self, usize) -> String = Self::name_node;
+        for (ranks, name) in [(self.per_node, name_node), (1, Self::name_device)] {
             for suspect in 0..size / ranks {
                 let touches = |link: &Link| link.ends.iter().any(|end| end / ranks == suspect);
                 let own = Vec::from_iter(links.iter().filter(|link| touches(link)));

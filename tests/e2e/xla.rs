@@ -245,11 +245,13 @@ fn a_run_loads_what_was_compiled_ahead_of_time() {
              gradient_accumulation_steps=2 max_length=64 micro_batch_tokens=128 max_steps=2 \
              bf16=false eval_strategy=no sample_prompts=[]"
         );
+        let quickly =
+            |line: &str| run(ft(&sandbox, line).env("XLA_FLAGS", QUICK_TO_COMPILE)).succeeds();
         let plan = format!("plan --recipe {settings} compile_topology=v5e-4");
-        let plan = run(&mut ft(&sandbox, &plan)).succeeds().stdout;
+        let plan = quickly(&plan).stdout;
         assert!(plan.contains("4 virtual CPU devices"), "{plan}");
         let ahead = compiled_programs(&sandbox);
-        run(&mut ft(&sandbox, &format!("recipe {settings} --devices 4"))).succeeds();
+        quickly(&format!("recipe {settings} --devices 4"));
         assert_eq!((ahead, compiled_programs(&sandbox)), (6, 6), "{recipe}");
     }
 }
