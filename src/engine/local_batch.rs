@@ -37,11 +37,17 @@ impl<'a> LocalBatch<'a> {
         examples: &'a [Example],
         budget: usize,
     ) -> Result<Self> {
+        // A rank that runs a sharded model by itself, as the quantisation check does, takes every token.
+        let mesh = if world.size() == 1 {
+            Mesh::ALONE
+        } else {
+            model.mesh
+        };
         let (budget, groups) = (
             BatchShape::largest(model, budget),
             objective.groups(examples),
         );
-        let own = objective.normalizer(examples) * usize::from(is_counted(world, model.mesh));
+        let own = objective.normalizer(examples) * usize::from(is_counted(world, mesh));
         let mut parts = split(&groups, budget, 0);
         let (most, normalizer) = world.all_reduce_object((parts.len(), own), |ranks| {
             let most = ranks.iter().map(|&(parts, _)| parts).max().unwrap_or(0);
@@ -60,7 +66,7 @@ impl<'a> LocalBatch<'a> {
             Ok(Vec::from_iter((0..count).map(shared)))
         })?;
         parts.resize(shapes.len(), Vec::new());
-        let context = ContextShard::of(model.mesh, world.rank());
+        let context = ContextShard::of(mesh, world.rank());
         let micro_batch = |(examples, shape)| MicroBatch {
             examples,
             shape,
@@ -71,7 +77,7 @@ impl<'a> LocalBatch<'a> {
             normalizer,
             objective: objective.clone(),
             world: world.clone(),
-            mesh: model.mesh,
+            mesh,
         })
     }
 

@@ -65,41 +65,38 @@ pub(super) fn remedies(planner: &Planner, settings: &Settings, model: &Model) ->
         remedies.extend(tried(format!("leave {chosen} unset"), &open, mesh, longest));
     }
 
-    if mesh.data > 1 {
-        let fsdp = mesh.data * mesh.fsdp;
+    // FSDP takes over the data axis. If that is not enough, context parallelism takes its devices from
+    // the data axis first, and then from FSDP.
+    let replicas = mesh.batch_group().size;
+    let sharded = (mesh.data > 1).then(|| {
         let sharded = Mesh {
             data: 1,
-            fsdp,
+            fsdp: replicas,
             ..mesh
         };
-        remedies.extend(tried(
-            format!("fsdp_parallelism={fsdp}"),
-            settings,
-            sharded,
-            longest,
-        ));
-    }
-
-    // Context parallelism takes its devices from the data axis first, and then from FSDP.
-    let replicas = mesh.batch_group().size;
-    let mut factors = (1..=replicas.ilog2()).map(|power| 1 << power);
-    remedies.extend(factors.find_map(|factor| {
-        let fsdp = mesh.fsdp.min(replicas / factor);
-        let (data, context) = (replicas / factor / fsdp, mesh.context * factor);
-        let spanned = Mesh {
-            data,
-            fsdp,
-            context,
-            ..mesh
-        };
-        let rest = if fsdp == mesh.fsdp {
-            String::new()
+        (format!("fsdp_parallelism={replicas}"), sharded)
+    });
+    let spanned = (1..=replicas.trailing_zeros()).map(|power| {
+        let (context, replicas) = (mesh.context << power, replicas >> power);
+        let fsdp = if replicas.is_multiple_of(mesh.fsdp) {
+            mesh.fsdp
         } else {
-            format!(" fsdp_parallelism={fsdp}")
+            replicas
         };
-        let change = format!("context_parallelism={context}{rest}");
-        (spanned.ranks() == mesh.ranks()).then(|| tried(change, settings, spanned, longest))?
-    }));
+        let rest = (fsdp != mesh.fsdp).then(|| format!(" fsdp_parallelism={fsdp}"));
+        let change = format!("context_parallelism={context}{}", rest.unwrap_or_default());
+        (
+            change,
+            Mesh {
+                data: replicas / fsdp,
+                fsdp,
+                context,
+                ..mesh
+            },
+        )
+    });
+    let mut meshes = sharded.into_iter().chain(spanned);
+    remedies.extend(meshes.find_map(|(change, mesh)| tried(change, settings, mesh, longest)));
 
     let halves = (0..longest.next_power_of_two().ilog2())
         .rev()

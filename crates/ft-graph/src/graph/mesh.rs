@@ -91,7 +91,8 @@ impl Mesh {
             .filter(|stage| stage.size > 1)
     }
 
-    /// Every group of several ranks on which a program for this mesh may run a collective.
+    /// The groups of several ranks on which programs for this mesh run collectives. The ranks that
+    /// share a KV head form one more, which depends on the model.
     pub fn groups(self) -> BTreeSet<ProcessGroup> {
         let staged = [self.fsdp_group(), self.data_group()].map(|group| self.stages(group));
         let whole = [
