@@ -22,7 +22,12 @@ pub fn greedy_in_llama_cpp(sandbox: &Sandbox, model: &str, prompt: &[&str]) -> S
     let mut command = llama_cpp(sandbox, "llama-completion", model);
     command.args(["--temp", "0", "--no-display-prompt", "--simple-io"]);
     command.args(["--n-predict", &NEW_TOKENS.to_string()]);
-    run(command.args(prompt)).succeeds().stdout
+    command.args(prompt);
+    // llama.cpp prints from a thread that it does not wait for at exit, so on a busy machine it may
+    // lose the end of its output. The timings come after the text, and show that none was lost.
+    let mut runs = (0..50).map(|_| run(&mut command).succeeds());
+    let whole = runs.find(|printed| printed.stderr.contains("eval time"));
+    whole.expect("llama.cpp never printed its timings").stdout
 }
 
 #[test]

@@ -147,7 +147,11 @@ fn four_pods_that_are_killed_and_preempted_give_the_unbroken_result() {
     );
     assert_says(progress, &["Resuming from"]);
     assert_eq!(out, result);
-    let metrics = |text: &str| text.split("Report").next().map(String::from);
+    let metrics = |text: &str| {
+        let is_timed = |line: &&str| line.starts_with("MFU") || line.starts_with("Collective wait");
+        let lines = text.lines().take_while(|line| !line.starts_with("Report"));
+        Vec::from_iter(lines.filter(|line| !is_timed(line))).join("\n")
+    };
     assert_eq!(metrics(&out), metrics(&unbroken));
     assert_says(&out, &["Training loss", "$(NNODES) {{ c }}"]);
 
