@@ -313,7 +313,7 @@ fn pjrt_follows_trl_and_generates() {
     const ON_XLA: &str = "backend=pjrt compile_cache_dir=compiled";
     for_families(3, |trial| {
         let mut sandbox = Sandbox::offline().with_models();
-        sandbox.variables = vec![("XLA_FLAGS", crate::xla::QUICK_TO_COMPILE)];
+        sandbox.variables = vec![("XLA_FLAGS", crate::support::QUICK_TO_COMPILE)];
         let trial = Trial {
             sandbox: &sandbox,
             ..*trial

@@ -8,6 +8,11 @@ use std::process::{Command, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
+/// XLA flags that skip LLVM's optimisation passes, which take most of a tiny run's time. XLA's own
+/// passes still run.
+pub const QUICK_TO_COMPILE: &str = "--xla_backend_optimization_level=0 \
+    --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false";
+
 /// A path below the repository's root.
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)

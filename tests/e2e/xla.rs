@@ -7,7 +7,9 @@ use candle_core::DType;
 use ft_models::{Decoder, DecoderConfig, nn::Method};
 use serde_json::{Value, json};
 
-use crate::support::{Metrics, Sandbox, column, json_lines, read_json, read_text, run};
+use crate::support::{
+    Metrics, QUICK_TO_COMPILE, Sandbox, column, json_lines, read_json, read_text, run,
+};
 
 /// Each family's fixture, with a case that trains it in full.
 const FAMILIES: [(&str, &str); 9] = [
@@ -39,10 +41,6 @@ const MESHES: [[usize; 4]; 14] = [
     [2, 2, 1, 2],
 ];
 const LORA: &str = "use_peft=true lora_r=3 lora_dropout=0.1 lora_target_modules=all-linear";
-/// XLA flags that skip LLVM's optimisation passes, which take most of a tiny run's time. XLA's own
-/// passes still run.
-pub const QUICK_TO_COMPILE: &str = "--xla_backend_optimization_level=0 \
-    --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false";
 const COMPILED: &str = "XLA compiled";
 
 /// An `ft` command with `backend=pjrt` and a compile cache inside the sandbox.

@@ -5,7 +5,6 @@ use serde_json::Value;
 use super::{Node, as_node, free_address};
 use crate::resuming::{sandbox, train};
 use crate::support::{Metrics, Sandbox, column, read_json, read_text, run};
-use crate::xla::QUICK_TO_COMPILE;
 
 const SAMPLED: &str = "eval --json --overwrite --predictions answers.jsonl bf16=false \
     sample_max_new_tokens=3 sample_temperature=1 sample_prompts=[the,otter,a]";
@@ -25,7 +24,7 @@ fn assert_meshes_agree(sandbox: &Sandbox, model: &str, data: &str, meshes: &[&st
         let line = format!("{SAMPLED} model_name_or_path={model} dataset_name=data/{data} {mesh}");
         let mut command = sandbox.command();
         command.args(line.split_whitespace());
-        let printed = run(command.env("XLA_FLAGS", QUICK_TO_COMPILE)).succeeds();
+        let printed = run(command.env("XLA_FLAGS", crate::support::QUICK_TO_COMPILE)).succeeds();
         assert_eq!(printed.stderr.contains("devices as"), !mesh.is_empty());
         results(sandbox, &printed.stdout)
     };
@@ -64,6 +63,7 @@ fn every_mesh_gives_the_loss_answers_and_samples_of_one_process() {
 }
 
 #[test]
+#[cfg(feature = "pjrt")]
 #[ignore = "needs XLA's CPU plugin at PJRT_LIBRARY_PATH"]
 fn xla_devices_answer_different_prompts_in_one_program() {
     let mesh = "--devices 4 fsdp_parallelism=2 backend=pjrt compile_cache_dir=compiled";
