@@ -68,6 +68,7 @@ composite_ops! {
     Glu,
     LayerNorm,
     LinearCrossEntropy,
+    PagedAttention,
     Pool,
     QuantizeWeight,
     QuantizedMatmul,
@@ -75,6 +76,7 @@ composite_ops! {
     RmsNormAdd,
     RmsNormRope,
     Rope,
+    Sample,
     VocabParallelLogProbs,
 }
 

@@ -51,7 +51,8 @@ pub enum Primitive {
     Gather,
     /// `(table, indices, rows)`: the table with the rows added at those indices.
     ScatterAdd,
-    /// `(table, indices, rows)`: the table with those rows replaced. The indices are distinct.
+    /// `(table, indices, rows)`: the table with those rows replaced. If an index repeats, each element
+    /// of its row comes from any of the rows for it. That suits a scratch row, and has no gradient.
     Scatter,
     /// The index of the rank that runs the node, as a u32 scalar.
     Rank,

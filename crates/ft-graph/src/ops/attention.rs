@@ -41,40 +41,87 @@ impl Attention {
         let unseen = g.constant(seen, 0.0);
         g.equal(seen, unseen)
     }
+}
 
-    /// Repeats the KV heads of `x` so that there is one for each of this rank's `heads` query
-    /// heads, for when the rank's query heads straddle GQA groups of size `group`. The rank's
-    /// queries start at column `first` of the full tensor, and `x` starts at column `kv_first` if
-    /// it is sharded.
-    fn repeat_kv(
-        &self,
-        g: &mut Builder<impl Operator + From<EmbeddingLookup>>,
-        x: Value,
-        [heads, group]: [usize; 2],
-        first: Value,
-        kv_first: Option<Value>,
-    ) -> Value {
-        let (rows, held) = (g.dims(x)[0], g.dims(x)[1] / self.head_dim);
-        let [width, group, stride] =
-            [self.head_dim, group, held].map(|n| g.constant(first, n as f64));
-        let (own, skipped) = (
-            g.primitive(Primitive::Iota(heads), &[]),
-            g.div(first, width),
-        );
+/// The heads that one tensor-parallel rank holds.
+#[derive(Clone, Copy)]
+pub(super) struct LocalHeads {
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// The size of the model's GQA groups.
+    pub group: usize,
+    head_dim: usize,
+    /// The column of the full tensor at which the rank's queries start.
+    first: Value,
+    /// The same for its keys and values, if they are sharded.
+    kv_first: Option<Value>,
+}
+
+impl LocalHeads {
+    /// `None` unless the queries are sharded by heads, and the keys and values are too or are
+    /// replicated.
+    pub fn of(
+        g: &Builder<impl Operator>,
+        head_dim: usize,
+        [q, k, v]: [LocalValue; 3],
+    ) -> Option<Self> {
+        let (partition, first) = q.placement.sharded_on(1)?;
+        let (kv_width, kv_first) = match k.placement {
+            _ if k.placement != v.placement => return None,
+            Placement::Replicate => (g.dims(k.value)[1], None),
+            placement => placement
+                .sharded_on(1)
+                .map(|(partition, first)| (partition.length, Some(first)))?,
+        };
+        Some(Self {
+            heads: partition.size() / head_dim,
+            kv_heads: g.dims(k.value)[1] / head_dim,
+            group: partition.length / kv_width,
+            head_dim,
+            first,
+            kv_first,
+        })
+    }
+
+    /// Whether the query heads neither share one KV head nor form whole GQA groups, so that the op
+    /// does not apply to them directly.
+    pub fn straddle_groups(self) -> bool {
+        self.kv_heads != 1 && self.kv_heads * self.group != self.heads
+    }
+
+    /// For each of the rank's query heads, the index of its KV head among the rank's.
+    pub fn kv_head_of_each(self, g: &mut Builder<impl Operator>) -> Value {
+        let [width, group] = [self.head_dim, self.group].map(|n| g.constant(self.first, n as f64));
+        let own = g.primitive(Primitive::Iota(self.heads), &[]);
+        let skipped = g.div(self.first, width);
         let query_heads = g.add(own, skipped);
-        let mut kv_heads = g.div(query_heads, group);
-        if let Some(kv_first) = kv_first {
+        let kv_heads = g.div(query_heads, group);
+        self.kv_first.map_or(kv_heads, |kv_first| {
             let skipped = g.div(kv_first, width);
-            kv_heads = g.sub(kv_heads, skipped);
-        }
-        let row = g.primitive(Primitive::Iota(rows), &[]);
-        let row = g.reshape(row, &[rows, 1]);
+            g.sub(kv_heads, skipped)
+        })
+    }
+
+    /// The indices of these heads of each row, in a table that has `stride` heads for each row.
+    pub fn in_every_row(
+        g: &mut Builder<impl Operator>,
+        heads: Value,
+        rows: usize,
+        stride: usize,
+    ) -> Value {
+        let (row, stride) = (g.column_iota(rows), g.constant(heads, stride as f64));
         let starts = g.mul(row, stride);
-        let picks = g.add(starts, kv_heads);
-        let picks = g.reshape(picks, &[rows * heads]);
-        let table = g.reshape(x, &[rows * held, self.head_dim]);
+        let picks = g.add(starts, heads);
+        g.flatten(picks)
+    }
+
+    /// Repeats the KV heads of `x`, so that there is one for each query head.
+    fn repeat_kv(self, g: &mut Builder<impl Operator + From<EmbeddingLookup>>, x: Value) -> Value {
+        let (rows, kv_heads) = (g.dims(x)[0], self.kv_head_of_each(g));
+        let picks = Self::in_every_row(g, kv_heads, rows, self.kv_heads);
+        let table = g.reshape(x, &[rows * self.kv_heads, self.head_dim]);
         let picked = g.apply(EmbeddingLookup::plain(g.dtype(x)), &[table, picks]);
-        g.reshape(picked, &[rows, heads * self.head_dim])
+        g.reshape(picked, &[rows, self.heads * self.head_dim])
     }
 }
 
@@ -139,26 +186,12 @@ impl<O: Operator + From<Self> + From<EmbeddingLookup>> Definition<O> for Attenti
     }
 
     fn shard(&self, g: &mut Builder<O>, inputs: &[LocalValue]) -> Option<Vec<LocalValue>> {
-        let [q, mut k, mut v, spans] = unpack(inputs);
-        let (partition, first) = q.placement.sharded_on(1)?;
-        let (kv_width, kv_first) = match k.placement {
-            _ if k.placement != v.placement => return None,
-            Placement::Replicate => (g.dims(k.value)[1], None),
-            placement => placement
-                .sharded_on(1)
-                .map(|(partition, first)| (partition.length, Some(first)))?,
-        };
-        // The op applies directly if this rank's query heads share one KV head or form whole GQA
-        // groups. Otherwise each query head needs its own copy of its KV head.
-        let (group, held) = (partition.length / kv_width, g.dims(k.value)[1]);
-        if held != self.head_dim && held * group != partition.size() {
-            let heads = [partition.size() / self.head_dim, group];
-            [k, v] = [k, v].map(|x| {
-                q.placement
-                    .of(self.repeat_kv(g, x.value, heads, first, kv_first))
-            });
+        let local = LocalHeads::of(g, self.head_dim, unpack(inputs))?;
+        let [q, mut k, mut v, spans] = unpack(&LocalValue::values(inputs));
+        if local.straddle_groups() {
+            [k, v] = [k, v].map(|x| local.repeat_kv(g, x));
         }
-        let output = g.apply(*self, &LocalValue::values(&[q, k, v, spans]));
-        Some(vec![q.placement.of(output)])
+        let output = g.apply(*self, &[q, k, v, spans]);
+        Some(vec![inputs[0].placement.of(output)])
     }
 }

@@ -279,6 +279,7 @@ impl PlacedNode<'_> {
                     .for_each(|(&old, &new)| elementwise::copy(steps, old, new));
                 blockwise::adamw_8bit(steps, op, StepOperands::of(&[y, &x[y.len()..]].concat()));
             }
+            Composite::PagedAttention(_) | Composite::Sample(_) => return None,
             // The executable lowers AdamW's updates, many tensors to a launch.
             Composite::AdamW(_) => return None,
             Composite::CausalConv(op) => recurrent::conv_forward(steps, op, x, y),
@@ -356,9 +357,11 @@ impl PlacedNode<'_> {
             | Composite::Dropout(_)
             | Composite::FusedMatmul(_)
             | Composite::GlobalNorm(_)
+            | Composite::PagedAttention(_)
             | Composite::Pool(_)
             | Composite::RmsNormAdd(_)
-            | Composite::Rope(_) => return None,
+            | Composite::Rope(_)
+            | Composite::Sample(_) => return None,
         }
         Some(())
     }

@@ -223,6 +223,7 @@ impl CpuLowering {
             Composite::QuantizedMatmul(op) => {
                 quantized::quantized_matmul(op, self.int8_engine(), inputs)?
             }
+            Composite::PagedAttention(_) | Composite::Sample(_) => return None,
             // Only the GPU backend runs the pass that emits these ops.
             Composite::RmsNormAdd(_) | Composite::RmsNormRope(_) => return None,
         })
@@ -309,9 +310,11 @@ impl CpuLowering {
             | Composite::Dropout(_)
             | Composite::FusedMatmul(_)
             | Composite::GlobalNorm(_)
+            | Composite::PagedAttention(_)
             | Composite::Pool(_)
             | Composite::RmsNormAdd(_)
-            | Composite::Rope(_) => return None,
+            | Composite::Rope(_)
+            | Composite::Sample(_) => return None,
         };
         kernel.in_place.extend(InPlace::totals(backward, inputs));
         Some(kernel)

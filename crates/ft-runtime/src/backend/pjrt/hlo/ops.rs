@@ -68,11 +68,13 @@ pub fn lower(f: &mut HloFunction, graph: &Graph, node: &Node, inputs: &[Ssa]) ->
         | Composite::GlobalNorm(_)
         | Composite::Glu(_)
         | Composite::LayerNorm(_)
+        | Composite::PagedAttention(_)
         | Composite::Pool(_)
         | Composite::RmsNorm(_)
         | Composite::RmsNormAdd(_)
         | Composite::RmsNormRope(_)
-        | Composite::Rope(_) => by_definition(f, &node.op, inputs),
+        | Composite::Rope(_)
+        | Composite::Sample(_) => by_definition(f, &node.op, inputs),
     }
 }
 
