@@ -132,6 +132,7 @@ fn show(plan: &Forecast) -> Result<()> {
             ("  gradients", memory.gradients),
             ("  optimiser", memory.optimizer),
             ("  activations", memory.activations),
+            ("  KV cache", memory.kv_cache),
             ("  other", memory.other),
             ("On the host", plan.offloaded_per_device),
         ],

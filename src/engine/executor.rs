@@ -5,12 +5,13 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use anyhow::{Result, ensure};
-use bytesize::ByteSize;
+use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
 
 use super::{
+    adapter::Adapter,
     halt::Halt,
+    kv_budget::KvBudget,
     local_batch::LocalBatch,
     micro_batch::BatchShape,
     profile::Profile,
@@ -22,7 +23,7 @@ use crate::{
     objectives::{MetricSums, Objective},
 };
 use ft_config::BadConfig;
-use ft_data::{Example, memory::free_memory};
+use ft_data::Example;
 use ft_graph::Feeds;
 use ft_models::{
     Rope,
@@ -44,7 +45,12 @@ pub struct Engine {
     /// The flag that asks a training run to stop. Evaluation and generation within the run check
     /// it too. It is `None` outside training.
     pub stop: Option<Arc<AtomicBool>>,
-    programs: Vec<(Task, Pass, Program)>,
+    /// The limits within which the engine generates.
+    pub kv_budget: KvBudget,
+    /// The models after the first, which share its base and only generate.
+    adapters: Vec<Adapter>,
+    /// Each program, with the index of its model.
+    programs: Vec<(usize, Task, Pass, Program)>,
     fsdp: FsdpWeights,
     /// Set at the first task: the program that fills the weights that are kept gathered, if any are.
     gather: Option<Option<Program>>,
@@ -54,6 +60,8 @@ pub struct Engine {
     positions: usize,
     /// The capacity of the KV cache that the backend holds.
     kv_cache: Option<KvCache>,
+    /// The rows of [`programs::HIDDEN_STATES`] that the backend holds.
+    hidden_rows: usize,
 }
 
 impl Engine {
@@ -72,12 +80,15 @@ impl Engine {
             world: World::alone(),
             profile: None,
             stop: None,
+            kv_budget: KvBudget::default(),
+            adapters: Vec::new(),
             programs: Vec::new(),
             fsdp: FsdpWeights::Resharded,
             gather: None,
             is_stale: true,
             positions: 0,
             kv_cache: None,
+            hidden_rows: 0,
         })
     }
 
@@ -95,6 +106,19 @@ impl Engine {
             self.backend.put_zeros(&name, &shape)?;
         }
         Ok(self)
+    }
+
+    /// Adds a model that has the first one's weights, but for these `own` tensors. Every rank must call it.
+    pub fn add_adapter(&mut self, model: Model, own: Vec<(String, Tensor)>) -> Result<()> {
+        let index = 1 + self.adapters.len();
+        let adapter = Adapter::load(&mut *self.backend, index, model, own)?;
+        self.adapters.push(adapter);
+        Ok(())
+    }
+
+    /// The first model for index 0, and then those of [`Self::add_adapter`].
+    pub fn served(&self, index: usize) -> &Model {
+        (index.checked_sub(1)).map_or(&self.model, |index| &self.adapters[index].model)
     }
 
     /// Says that weights were put into the backend, so that what was gathered from the earlier ones is
@@ -156,37 +180,47 @@ impl Engine {
         Ok(())
     }
 
-    /// Allocates a zeroed KV cache of this capacity. Returns `true`, and keeps the contents, if the
-    /// backend already holds one of that capacity.
-    pub fn alloc_kv_cache(&mut self, kv_cache: KvCache) -> Result<bool> {
-        if self.kv_cache == Some(kv_cache) {
-            return Ok(true);
-        }
-        let state = || {
-            let (model, dtype) = (&self.model, self.model.precision.compute);
-            let state = model.decoder.kv_cache_state(kv_cache, dtype, model.mesh);
-            state.map(|(name, sharding)| (name, sharding.local()))
-        };
-        let needed: usize = state().map(|(_, shape)| shape.bytes()).sum();
-        let on_device = self.backend.accelerator().map(|device| device.free_bytes);
-        let free = on_device.or_else(|| free_memory().ok());
-        ensure!(
-            needed < free.unwrap_or(usize::MAX),
-            "there is not enough memory for the keys and values of {} tokens ({}): use a shorter prompt or fewer new tokens",
-            kv_cache.rows,
-            ByteSize(needed as u64)
-        );
+    /// Replaces the KV cache with a zeroed one of this capacity.
+    pub fn alloc_kv_cache(&mut self, kv_cache: KvCache) -> Result<()> {
+        let (model, dtype) = (&self.model, self.model.precision.compute);
         self.kv_cache = None;
-        for (name, shape) in state() {
-            self.backend.put_zeros(&name, &shape)?;
+        for (name, sharding) in model.decoder.kv_cache_state(kv_cache, dtype, model.mesh) {
+            (self.backend.put_zeros(&name, &sharding.local())).with_context(|| {
+                let rows = kv_cache.rows;
+                format!("cannot allocate a KV cache of {rows} tokens: lower kv_cache_size")
+            })?;
         }
         self.kv_cache = Some(kv_cache);
-        Ok(false)
+        Ok(())
+    }
+
+    pub fn free_kv_cache(&mut self) -> Result<()> {
+        self.alloc_kv_cache(KvCache { rows: 1, states: 1 })
+    }
+
+    /// Grows [`programs::HIDDEN_STATES`], if need be, for a pass of this many tokens. Returns its rows.
+    pub fn ensure_hidden_states(&mut self, tokens: usize) -> Result<usize> {
+        if tokens > self.hidden_rows {
+            self.hidden_rows = tokens.next_power_of_two();
+            let shape = programs::hidden_shape(&self.model, self.hidden_rows);
+            self.backend.put_zeros(programs::HIDDEN_STATES, &shape)?;
+        }
+        Ok(self.hidden_rows)
     }
 
     /// The program that does `task` on a micro-batch of this shape, compiled on first use. Run it
     /// before the weights next change. Every rank must call it.
-    pub fn program(&mut self, mut task: Task, shape: BatchShape) -> Result<Program> {
+    pub fn program(&mut self, task: Task, shape: BatchShape) -> Result<Program> {
+        self.program_of(0, task, shape)
+    }
+
+    /// As [`Self::program`], for the [model](Self::served) with this index.
+    pub fn program_of(
+        &mut self,
+        index: usize,
+        mut task: Task,
+        shape: BatchShape,
+    ) -> Result<Program> {
         self.gather_for(&task)?;
         if let Task::Train { position, .. } = &mut task {
             // Where the position makes no difference, one program serves all.
@@ -195,14 +229,20 @@ impl Engine {
             position.is_first &= has_data || (mesh.has_fsdp() && self.fsdp == FsdpWeights::Kept);
             position.is_last &= has_data || mesh.tensor > 1;
         }
-        let pass = task.pass(&self.model, shape, self.positions, self.kv_cache);
+        let model = self.served(index);
+        let pass = task.pass(model, shape, self.positions, self.kv_cache);
         let mut compiled = self.programs.iter();
-        if let Some(&(.., program)) = compiled.find(|it| it.1 == pass && it.0 == task) {
+        if let Some(&(.., program)) =
+            compiled.find(|it| (it.0, it.2) == (index, pass) && it.1 == task)
+        {
             return Ok(program);
         }
-        let graph = programs::graph(&self.model, &task, &pass, self.fsdp)?;
+        let mut graph = programs::graph(model, &task, &pass, self.fsdp)?;
+        if let Some(index) = index.checked_sub(1) {
+            self.adapters[index].rename_state(&mut graph);
+        }
         let program = self.backend.compile(graph)?;
-        self.programs.push((task, pass, program));
+        self.programs.push((index, task, pass, program));
         Ok(program)
     }
 

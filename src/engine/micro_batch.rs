@@ -37,7 +37,7 @@ fn placeholders<'a>(ids: &'a [u32], image: &'a Image) -> impl Iterator<Item = us
 }
 
 /// The span of bidirectional attention that a cut before token `at` would divide, if any.
-pub fn bidirectional_span_at(bidirectional: &[Range<usize>], at: usize) -> Option<&Range<usize>> {
+fn bidirectional_span_at(bidirectional: &[Range<usize>], at: usize) -> Option<&Range<usize>> {
     (bidirectional.iter()).find(|span| span.start < at && at < span.end)
 }
 
@@ -215,8 +215,6 @@ fn round_to_fraction(count: usize, whole: usize, steps: usize) -> usize {
 pub struct PackedTokens {
     ids: Vec<u32>,
     positions: Vec<u32>,
-    /// The row that each token's key and value go to.
-    slots: Vec<u32>,
     /// The attention mask, as the span of keys that each token attends to.
     spans: Vec<[u32; 3]>,
     /// The mask of the layers that read [`feed::CAUSAL_SPANS`].
@@ -235,7 +233,7 @@ impl PackedTokens {
     }
 
     /// Appends the tokens `part` of a sequence, whose keys start at row `first_key`. `part` must not
-    /// divide a span of bidirectional attention.
+    /// end inside a span of bidirectional attention.
     pub fn push(
         &mut self,
         config: &DecoderConfig,
@@ -280,7 +278,6 @@ impl PackedTokens {
             self.ids.push(sequence.input_ids[index]);
             self.positions.push((offset + position[0]) as u32);
             self.mrope_positions.push(position);
-            self.slots.push((first_key + index) as u32);
             self.spans.push(keys(span));
             self.full_attention_spans.push(keys(match bidirectional {
                 Bidirectional::SlidingLayers => causal,
@@ -332,7 +329,6 @@ impl PackedTokens {
                 feed::POSITION_IDS,
                 Tensor::new(self.positions, &Device::Cpu)?,
             ),
-            (feed::SLOT_MAPPING, Tensor::new(self.slots, &Device::Cpu)?),
             (
                 RowKind::Tokens.spans(),
                 Tensor::from_slice(self.spans.as_flattened(), (tokens, 3), &Device::Cpu)?,

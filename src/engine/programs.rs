@@ -16,8 +16,8 @@ use crate::{
     objectives::{ForwardPass, Objective},
 };
 use ft_graph::{
-    Builder, CollectiveKind, Graph, Mesh, Node, Shape,
-    ops::EmbeddingLookup,
+    Builder, CollectiveKind, Graph, Mesh, Node, Primitive, Shape, Value,
+    ops::{EmbeddingLookup, Sample},
     passes::{
         StepPosition, Variable, differentiate, fuse, fuse_cross_entropy, gather_context,
         gather_weights, offload, recompute, recompute_nested, reduce_gradients, shard,
@@ -33,6 +33,29 @@ use ft_models::{
 pub const LOSS_WEIGHT: &str = "loss weight";
 /// The feed with the index of each token whose logits are wanted.
 pub const LOGIT_ROWS: &str = "logit rows";
+/// The state in which [`Task::Decode`] leaves each token's final hidden state for [`Task::Sample`].
+pub const HIDDEN_STATES: &str = "hidden states";
+
+/// The feeds that hold the inputs of the op [`Sample`], which describes them.
+pub mod sample_feed {
+    pub const SETTINGS: &str = "sampling settings";
+    pub const KEYS: &str = "sampling keys";
+    pub const TARGETS: &str = "sampling targets";
+    pub const ENTRIES: &str = "adjusted logits";
+    pub const AMOUNTS: &str = "logit adjustments";
+}
+
+/// The sizes of a program that samples.
+#[derive(Clone, Copy, PartialEq)]
+pub struct SampleShape {
+    /// The number of rows in [`HIDDEN_STATES`].
+    pub hidden_rows: usize,
+    /// The number of logits that a penalty or a bias may adjust.
+    pub entries: usize,
+    /// The number of tokens that may be chosen.
+    pub vocabulary: usize,
+    pub returns_logits: bool,
+}
 
 /// What a program does with a micro-batch.
 #[derive(Clone, PartialEq)]
@@ -48,11 +71,23 @@ pub enum Task {
     },
     /// Returns the objective's summed loss, and then the sum for each of its metrics.
     Evaluate(Arc<dyn Objective>),
-    /// Updates the KV cache, and returns the logits of this many [`LOGIT_ROWS`].
-    Predict { rows: usize },
+    /// Returns every token's logits.
+    Logits,
+    /// Runs the layers over the KV cache, of which the tokens attend to `keys` rows, and writes to
+    /// [`HIDDEN_STATES`], which has `hidden_rows`.
+    Decode { keys: usize, hidden_rows: usize },
+    /// Applies the head to the [`LOGIT_ROWS`] of the hidden states. Returns the outputs of the op
+    /// [`Sample`], and then the logits if they are asked for. It is apart from `Decode`, so that the
+    /// layers are not compiled again for each number of rows.
+    Sample(SampleShape),
 }
 
 impl Task {
+    /// Whether the task runs an objective, and does not generate.
+    fn has_loss(&self) -> bool {
+        matches!(self, Self::Train { .. } | Self::Evaluate(_))
+    }
+
     /// The forward pass that this task makes over a micro-batch of this shape.
     pub fn pass(
         &self,
@@ -68,10 +103,18 @@ impl Task {
             image_tokens: shape.image_tokens,
             mrope: false,
             dtype: model.precision.compute,
-            positions,
+            // The head reads no RoPE table, so its programs outlast the tables.
+            positions: match self {
+                Task::Sample(_) => 0,
+                _ => positions,
+            },
             training: matches!(self, Task::Train { .. }),
             adapter: true,
-            kv_cache: kv_cache.filter(|_| matches!(self, Task::Predict { .. })),
+            kv_cache: kv_cache.filter(|_| matches!(self, Task::Decode { .. })),
+            keys: match self {
+                &Task::Decode { keys, .. } => keys,
+                _ => shape.tokens,
+            },
             chunks_ffn: matches!(self, Task::Train { remat, .. } if remat.chunks_ffn()),
             chunk: None,
         }
@@ -82,7 +125,7 @@ impl Task {
 pub fn graph(model: &Model, task: &Task, pass: &Pass, fsdp: FsdpWeights) -> Result<Graph> {
     let (mesh, parameters) = (model.mesh, model.decoder.parameters.iter());
     // Quantising a trainable weight for each decode step would cost more than it saves.
-    let formatted = parameters.filter(|it| !(it.trainable && matches!(task, Task::Predict { .. })));
+    let formatted = parameters.filter(|it| !it.trainable || task.has_loss());
     let graph = apply_formats(
         dense_graph(mesh, model, task, pass)?,
         formatted.map(|it| it.formatted(mesh)),
@@ -109,7 +152,7 @@ pub fn gather_graph(model: &Model, fsdp: FsdpWeights) -> Result<Graph> {
 /// On [`Mesh::ALONE`], that is the whole program of the unquantised model.
 pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Result<Graph> {
     // Generation has few tokens at a time, so the ranks do not share them.
-    let shares_tokens = !matches!(task, Task::Predict { .. });
+    let shares_tokens = task.has_loss();
     let pass = &Pass {
         tokens: pass.tokens / if shares_tokens { mesh.context } else { 1 },
         ..*pass
@@ -124,12 +167,19 @@ pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Resul
             );
             sums
         }
-        &Task::Predict { rows } => {
+        Task::Logits => {
             let hidden = decoder.hidden(&mut g, pass);
-            let rows = g.feed(LOGIT_ROWS, Shape::new(DType::U32, [rows]));
-            let hidden = g.apply(EmbeddingLookup::plain(pass.dtype), &[hidden, rows]);
             vec![decoder.head.logits(&mut g, pass, hidden)]
         }
+        &Task::Decode { hidden_rows, .. } => {
+            let hidden = decoder.hidden(&mut g, pass);
+            let state = g.state(HIDDEN_STATES, hidden_shape(model, hidden_rows));
+            let rows = pass.per_token(&mut g, feed::TOKEN_INDICES);
+            let new = g.primitive(Primitive::Scatter, &[state, rows, hidden]);
+            g.update(state, new);
+            Vec::new()
+        }
+        &Task::Sample(shape) => sample(&mut g, model, pass, shape),
     };
 
     let weights: HashMap<_, _> = decoder
@@ -170,6 +220,34 @@ pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Resul
         RematPolicy::Offloaded => offload(graph, |node| node.origin.block.is_some()),
         _ => Ok(graph),
     }
+}
+
+/// The shape of [`HIDDEN_STATES`].
+pub fn hidden_shape(model: &Model, rows: usize) -> Shape {
+    let dims = [rows, model.decoder.config.hidden_size];
+    Shape::new(model.precision.compute, dims)
+}
+
+fn sample(g: &mut Builder, model: &Model, pass: &Pass, shape: SampleShape) -> Vec<Value> {
+    let state = g.state(HIDDEN_STATES, hidden_shape(model, shape.hidden_rows));
+    let rows = pass.per_token(g, LOGIT_ROWS);
+    let hidden = g.apply(EmbeddingLookup::plain(pass.dtype), &[state, rows]);
+    let logits = model.decoder.head.logits(g, pass, hidden);
+    let (entries, vocabulary) = (shape.entries, shape.vocabulary);
+    let inputs = [
+        logits,
+        g.feed(
+            sample_feed::SETTINGS,
+            Shape::new(DType::F32, [pass.tokens, 4]),
+        ),
+        pass.per_token(g, sample_feed::KEYS),
+        pass.per_token(g, sample_feed::TARGETS),
+        g.feed(sample_feed::ENTRIES, Shape::new(DType::U32, [entries])),
+        g.feed(sample_feed::AMOUNTS, Shape::new(DType::F32, [entries, 2])),
+    ];
+    let mut outputs = g.apply_all(Sample { vocabulary }, &inputs);
+    outputs.extend(shape.returns_logits.then_some(logits));
+    outputs
 }
 
 /// Turns sums over a rank's own tokens into sums over the micro-batch's.

@@ -6,7 +6,7 @@ use crate::{
     checkpoint::PromptFormat,
     config::Settings,
     engine::Engine,
-    generate::{self, Decoding, Sampling},
+    generate::{self, SamplingParams},
     report::Sample,
 };
 use ft_data::Tokenizer;
@@ -24,14 +24,12 @@ pub fn samples(
     }
     let encode = |prompt: &String| format.prompt(tokenizer, None, prompt, &[]);
     let ids = prompts.iter().map(encode).collect::<Result<Vec<_>>>()?;
-    let decoding = Decoding {
-        max_new_tokens: settings.sample_max_new_tokens,
-        sampling: Sampling::All {
-            temperature: settings.sample_temperature,
-        },
+    let params = SamplingParams {
+        temperature: settings.sample_temperature,
         seed: settings.seed,
+        ..SamplingParams::greedy(settings.sample_max_new_tokens)
     };
-    let texts = generate::continuations(engine, tokenizer, &ids, &decoding)?;
+    let texts = generate::continuations(engine, tokenizer, &ids, &params)?;
     let samples = prompts.iter().cloned().zip(texts);
     Ok(samples
         .map(|(prompt, text)| Sample {

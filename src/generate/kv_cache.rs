@@ -1,227 +1,120 @@
-//! Tracks the tokens in each slot of the KV cache, for chunked prefill and prefix reuse.
+//! Moves sequences in and out of the KV cache: prefix reuse, and the rows and states that they take.
 
-use std::ops::Range;
+use std::{mem, ops::Range};
 
-use crate::engine::micro_batch::bidirectional_span_at;
-use ft_data::Prompt;
+use super::{block_pool::BlockPool, sequence::Sequence, state_pool::StatePool};
+use ft_models::nn::KvCache;
 
-/// The most tokens in one forward pass, so that a long prompt takes little memory. An image, or a span
-/// with bidirectional attention, is prefilled whole, even if it is longer.
-pub const PREFILL_CHUNK: usize = 512;
-/// The most sequences that share a forward pass.
-pub const MAX_SEQUENCES: usize = 32;
-/// A recurrent state cannot be rewound, so a copy is kept from this many tokens before a prompt's end.
-/// A chat template may rewrite those, and the answer, once they are history.
+/// A checkpoint of the recurrent state is kept from this many tokens before a prompt's end. A chat
+/// template may rewrite those, and the answer, once they are history.
 const CHECKPOINT_MARGIN: usize = 16;
+/// This many checkpoints are kept at least, and otherwise one for each running sequence.
+const FEWEST_CHECKPOINTS: usize = 8;
+/// A sequence is admitted only if each running one could still take this many blocks, so that it
+/// is not preempted at once.
+const SPARE_BLOCKS: usize = 2;
 
-/// What a slot can reuse of its last sequence, when the next one departs from it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Rewind {
-    /// Any prefix, since the cache holds only keys and values.
-    #[default]
-    Anywhere,
-    /// The prefix up to one checkpoint of the recurrent state.
-    ToCheckpoint,
-    /// Nothing, since the cache holds only the latest recurrent state.
-    Never,
+/// Whether a waiting sequence can start.
+#[derive(PartialEq, Eq)]
+pub enum Admission {
+    Admitted,
+    /// Its prefix's recurrent state is written by the pass being scheduled.
+    NextPass,
+    CacheIsFull,
 }
 
-/// Where a slot's recurrent state lies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum StateRow {
-    /// Nowhere, since the sequence has not begun.
-    #[default]
-    Zeros,
-    Own,
-    Checkpoint,
+/// The contents of the KV cache that the backend holds. They are valid until the weights change.
+pub struct KvCacheManager {
+    pub size: KvCache,
+    retained: usize,
+    blocks: BlockPool,
+    /// `None` for a model without recurrent layers.
+    states: Option<StatePool>,
+    /// The number of admitted sequences.
+    running: usize,
 }
 
-/// The tokens of one sequence that share a forward pass.
-pub struct PrefillChunk {
-    pub tokens: Range<usize>,
-    /// The recurrent state before them and after them.
-    pub states: [StateRow; 2],
-}
-
-/// The sequence in each slot of the KV cache. Keeping the slots between calls lets a chat's next turn
-/// skip the prefill of its history. They are valid only while the weights do not change.
-#[derive(Default)]
-pub struct KvSlots(pub Vec<KvSlot>);
-
-/// The sequence that one slot of the KV cache belongs to.
-#[derive(Clone, Default)]
-pub struct KvSlot {
-    pub sequence: Prompt,
-    /// The leading tokens of the sequence whose keys and values are in the cache.
-    cached: usize,
-    rewind: Rewind,
-    /// The recurrent state after the cached tokens.
-    state: StateRow,
-    /// The number of tokens that the checkpoint has seen, or zero if there is none.
-    checkpoint: usize,
-    /// The number of tokens after which to take the next checkpoint.
-    next_checkpoint: usize,
-    /// What was added to the cached tokens' positions, which selects LongRoPE's factors.
-    position_offset: usize,
-}
-
-impl KvSlot {
-    pub fn new(rewind: Rewind) -> Self {
+impl KvCacheManager {
+    /// An empty cache, which will keep about `retained` rows of finished sequences.
+    pub fn new(size: KvCache, retained: usize) -> Self {
         Self {
-            rewind,
-            ..Self::default()
+            size,
+            retained,
+            blocks: BlockPool::new(size.rows, retained),
+            states: (size.states > 0).then(|| StatePool::new(size.states)),
+            running: 0,
         }
     }
 
-    /// Makes the sequence be prefilled again from its start.
-    pub fn forget(&mut self) {
-        (self.cached, self.checkpoint, self.state) = (0, 0, StateRow::Zeros);
-    }
-
-    /// Forgets the cached tokens if their positions had another offset.
-    pub fn set_position_offset(&mut self, offset: usize) {
-        if std::mem::replace(&mut self.position_offset, offset) != offset {
-            self.forget();
-        }
-    }
-
-    /// Gives the slot to a new sequence, and keeps the cached prefix that it shares with the old one.
-    pub fn replace(&mut self, new: Prompt) {
-        let old = &self.sequence;
-        let ids = old.input_ids[..self.cached].iter().zip(&new.input_ids);
-        let mut shared = (ids.take_while(|(a, b)| a == b).count()).min(new.input_ids.len() - 1);
-        for (one, other) in [(old, &new), (&new, old)] {
-            let images = (one.images.iter()).filter(|image| !other.images.contains(image));
-            let spans =
-                (one.bidirectional.iter()).filter(|span| !other.bidirectional.contains(span));
-            let changes = images.map(|image| &image.tokens).chain(spans);
-            shared = changes.fold(shared, |shared, change| shared.min(change.start));
-        }
-        shared =
-            bidirectional_span_at(&new.bidirectional, shared).map_or(shared, |span| span.start);
-        if self.rewind == Rewind::Anywhere || shared == self.cached {
-            self.cached = shared;
-        } else if (1..=shared).contains(&self.checkpoint) {
-            (self.cached, self.state) = (self.checkpoint, StateRow::Checkpoint);
-        } else {
-            self.forget();
-        }
-        if self.rewind == Rewind::ToCheckpoint {
-            self.next_checkpoint = new.input_ids.len().saturating_sub(CHECKPOINT_MARGIN);
-        }
-        self.sequence = new;
-    }
-
-    /// Returns the next tokens that fit in a forward pass that already has `used`, and counts them as cached.
-    pub fn next_chunk(&mut self, used: usize) -> PrefillChunk {
-        let start = self.cached;
-        let stop = match start < self.next_checkpoint {
-            true => self.next_checkpoint,
-            false => self.sequence.input_ids.len(),
-        };
-        let end = (start + PREFILL_CHUNK.saturating_sub(used)).min(stop);
-        // An image is not split either, since the tower would run again for each of its parts.
-        let mut images = self.sequence.images.iter().map(|image| &image.tokens);
-        let whole = bidirectional_span_at(&self.sequence.bidirectional, end)
-            .or_else(|| images.find(|span| span.start < end && end < span.end));
-        self.cached = match whole {
-            // Such a span may exceed the chunk if only decode tokens precede it.
-            Some(span) if used < MAX_SEQUENCES && span.start <= start => span.end,
-            Some(span) => span.start.max(start),
-            None => end,
-        };
-        let (tokens, before) = (start..self.cached, self.state);
-        if !tokens.is_empty() {
-            self.state = StateRow::Own;
-            if tokens.end == self.next_checkpoint {
-                (self.checkpoint, self.state) = (tokens.end, StateRow::Checkpoint);
+    /// Gives a sequence its longest cached prefix, if the rest of it fits too.
+    pub fn admit(&mut self, sequence: &mut Sequence) -> Admission {
+        let keys = &sequence.keys[..sequence.needed()];
+        let needed = self.blocks.blocks_needed(&sequence.table, keys);
+        if needed + SPARE_BLOCKS * self.running > self.blocks.available() {
+            if self.running > 0 {
+                return Admission::CacheIsFull;
             }
+            // Its cached prefix runs through blocks that are mostly empty, and it fits without them.
+            *self = Self::new(self.size, self.retained);
         }
-        let states = [before, self.state];
-        PrefillChunk { tokens, states }
-    }
-
-    pub fn is_prefilled(&self) -> bool {
-        self.cached == self.sequence.input_ids.len()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rand::{Rng, SeedableRng};
-    use rand_chacha::ChaCha8Rng;
-
-    use super::*;
-
-    /// Prefills a slot whose recurrent states, by [`StateRow`], are the lists of tokens that they
-    /// have seen. Returns how many tokens that took.
-    fn prefill(slot: &mut KvSlot, rows: &mut [Vec<u32>; 3], used: usize) -> usize {
-        let mut work = 0;
-        while !slot.is_prefilled() {
-            let PrefillChunk { tokens, states } = slot.next_chunk(used);
-            let ids = &slot.sequence.input_ids;
-            assert_eq!(rows[states[0] as usize], ids[..tokens.start]);
-            assert_ne!(states[1], StateRow::Zeros);
-            rows[states[1] as usize] = ids[..tokens.end].to_vec();
-            work += tokens.len();
-        }
-        work
-    }
-
-    #[test]
-    fn an_image_is_prefilled_in_one_chunk() {
-        let image = ft_data::Image {
-            pixels: [].into(),
-            height: 0,
-            width: 0,
-            tokens: 5..2005,
-        };
-        let mut slot = KvSlot::default();
-        slot.replace(Prompt {
-            images: vec![image],
-            ..vec![7; 2010].into()
-        });
-        let chunks = [(); 3].map(|()| slot.next_chunk(0).tokens);
-        assert_eq!(chunks, [0..5, 5..2005, 2005..2010]);
-    }
-
-    #[test]
-    fn a_recurrent_state_has_seen_exactly_the_tokens_before_its_chunk() {
-        let mut random = ChaCha8Rng::seed_from_u64(0);
-        for rewind in [Rewind::ToCheckpoint, Rewind::Never] {
-            let (mut slot, mut rows) = (KvSlot::new(rewind), Default::default());
-            for _ in 0..500 {
-                let mut ids = slot.sequence.input_ids.clone();
-                ids.truncate(
-                    ids.len()
-                        .saturating_sub(random.random_range(0..8_usize).pow(2)),
-                );
-                let added = random.random_range(usize::from(ids.is_empty())..30);
-                ids.extend((0..added).map(|_| random.random_range(0..3)));
-                slot.replace(ids.into());
-                for _ in 0..random.random_range(0..4) {
-                    slot.set_position_offset(random.random_bool(0.02).into());
-                    prefill(
-                        &mut slot,
-                        &mut rows,
-                        PREFILL_CHUNK - random.random_range(1..40),
-                    );
-                    slot.sequence.input_ids.push(7);
-                }
+        let shared = self.blocks.cached_prefix(&keys[..sequence.reusable()]);
+        let mut reused = shared;
+        if let Some(states) = &mut self.states {
+            let (length, state) = states.find(&keys[..shared]).unzip();
+            if state.as_ref().is_some_and(|state| states.is_pending(state)) {
+                return Admission::NextPass;
             }
+            (reused, sequence.state) = (length.unwrap_or(0), state);
+            // Where two prompts part, as after a system message, a third is likely to part too.
+            let before_end = sequence.reusable().saturating_sub(CHECKPOINT_MARGIN);
+            sequence.checkpoints = vec![shared.min(before_end), before_end];
+            (sequence.checkpoints).retain(|&at| at >= reused + CHECKPOINT_MARGIN);
         }
+        for &key in &keys[..reused] {
+            self.blocks.append(&mut sequence.table, key);
+        }
+        if !mem::replace(&mut sequence.has_started, true) {
+            sequence.unreported.cached_tokens = reused;
+        }
+        self.running += 1;
+        Admission::Admitted
     }
 
-    #[test]
-    fn a_chat_whose_last_answer_was_rewritten_is_not_prefilled_from_its_start() {
-        let (mut slot, mut rows) = (KvSlot::new(Rewind::ToCheckpoint), Default::default());
-        let mut turn = |kept: u32, added: usize| {
-            slot.replace(Vec::from_iter((0..kept).chain(vec![0; added])).into());
-            prefill(&mut slot, &mut rows, 0)
-        };
-        assert_eq!(turn(1000, 0), 1000);
-        assert_eq!(turn(1030, 0), 30);
-        assert_eq!(turn(1025, 25), CHECKPOINT_MARGIN + 20);
-        assert_eq!(turn(900, 1), 901);
+    pub fn fits(&self, sequence: &Sequence, chunk: Range<usize>) -> bool {
+        let keys = &sequence.keys[chunk];
+        self.blocks.blocks_needed(&sequence.table, keys) <= self.blocks.available()
+    }
+
+    /// Allocates for a sequence's next chunk, which must [fit](Self::fits). Returns the row that each
+    /// token is written to, and the recurrent states before and after the chunk.
+    pub fn extend(&mut self, sequence: &mut Sequence, chunk: Range<usize>) -> (Vec<u32>, [u32; 2]) {
+        let keys = sequence.keys[chunk.clone()].iter();
+        let rows = Vec::from_iter(keys.map(|&key| self.blocks.append(&mut sequence.table, key)));
+        let states = (self.states.as_mut()).map(|states| states.advance(&mut sequence.state));
+        let is_passed = |&at: &usize| chunk.start < at && at <= chunk.end;
+        if sequence.checkpoints.iter().any(is_passed) {
+            self.checkpoint(sequence);
+        }
+        (rows, states.unwrap_or_default())
+    }
+
+    /// Takes an admitted sequence out. Its tokens stay cached for as long as there is room.
+    pub fn release(&mut self, sequence: &mut Sequence) {
+        self.checkpoint(sequence);
+        sequence.state = None;
+        self.blocks.release(mem::take(&mut sequence.table));
+        self.running -= 1;
+    }
+
+    /// Says that the scheduled pass has run.
+    pub fn end_pass(&mut self) {
+        self.states.iter_mut().for_each(StatePool::end_pass);
+    }
+
+    fn checkpoint(&mut self, sequence: &Sequence) {
+        if let Some((states, state)) = self.states.as_mut().zip(sequence.state.clone()) {
+            let most = self.running.max(FEWEST_CHECKPOINTS);
+            states.checkpoint(&sequence.keys[..sequence.cached()], state, most);
+        }
     }
 }

@@ -11,7 +11,6 @@ use crate::{
     config::Settings,
     report::limit_thread,
 };
-use ft_config::expand_home;
 use ft_data::{Data, DataSettings, ModelLimits, Tokenizer};
 use ft_hub::ModelFiles;
 
@@ -28,15 +27,14 @@ pub fn trained_format(
         return Ok(format);
     }
     let default = PromptFormat::default_for(tokenizer);
-    let path = expand_home(name_or_path).canonicalize().unwrap_or_default();
-    let Some(run) = run_of(&path) else {
+    let Some(run) = RunFolder::holding(name_or_path) else {
         return Ok(default);
     };
     // The data is read on a thread whose log is off, so that its counts and warnings are not shown.
     let found = thread::scope(|scope| {
         let reader = scope.spawn(|| {
             limit_thread(LevelFilter::Off);
-            format_of_run(run, tokenizer)
+            format_of_run(&run, tokenizer)
         });
         (reader.join()).unwrap_or_else(|_| Err(anyhow!("its data cannot be read")))
     });
@@ -49,13 +47,6 @@ pub fn trained_format(
         );
     }
     Ok(found.unwrap_or(default))
-}
-
-/// The run's folder that `path` is, or of which it is a checkpoint.
-fn run_of(path: &Path) -> Option<&Path> {
-    let is_checkpoint = path.file_name()?.to_str()?.starts_with("checkpoint-");
-    let mut folders = path.ancestors().take(1 + usize::from(is_checkpoint));
-    folders.find(|folder| folder.join(RunFolder::SETTINGS).is_file())
 }
 
 /// For a run that was saved before formats were recorded, reads the first rows of its data again.

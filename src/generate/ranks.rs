@@ -1,7 +1,4 @@
-//! How the ranks of a mesh generate together.
-//!
-//! Ranks that take different examples continue different prompts. Programs hold collectives, so all
-//! ranks still run the same passes with the same shapes, and a rank with no prompt left runs padding.
+//! The small messages by which the ranks of a mesh generate together.
 
 use anyhow::Result;
 use serde::{Serialize, de::DeserializeOwned};
@@ -32,32 +29,41 @@ pub(super) fn all_reduce_max<const N: usize>(
     engine: &Engine,
     own: [usize; N],
 ) -> Result<[usize; N]> {
-    let most: Vec<usize> = engine.world.all_reduce_object(own.to_vec(), |ranks| {
-        let most = |place: usize| {
-            ranks
-                .iter()
-                .map(|it: &Vec<usize>| it[place])
-                .fold(0, usize::max)
-        };
-        Ok((0..N).map(most).collect())
-    })?;
-    Ok(std::array::from_fn(|place| most[place]))
+    all_reduce(engine, own, usize::max)
 }
 
-/// Has the first of the ranks with the same prompts `sample` for them all, since ranks whose logits
-/// differ in the last bit could pick different tokens.
-pub(super) fn sample_once(
+/// The smallest of the ranks' values in each place.
+pub(super) fn all_reduce_min<const N: usize>(
     engine: &Engine,
-    sample: impl FnOnce() -> Result<Vec<u32>>,
-) -> Result<Vec<u32>> {
+    own: [usize; N],
+) -> Result<[usize; N]> {
+    all_reduce(engine, own, usize::min)
+}
+
+fn all_reduce<const N: usize>(
+    engine: &Engine,
+    own: [usize; N],
+    op: fn(usize, usize) -> usize,
+) -> Result<[usize; N]> {
+    let reduced: Vec<usize> = engine.world.all_reduce_object(own.to_vec(), |ranks| {
+        let place = |at: usize| ranks.iter().map(|it| it[at]).fold(own[at], op);
+        Ok((0..N).map(place).collect())
+    })?;
+    Ok(std::array::from_fn(|place| reduced[place]))
+}
+
+/// The value of the first of the ranks that have the same requests.
+pub(super) fn from_first_of_group<T: Serialize + DeserializeOwned>(
+    engine: &Engine,
+    own: T,
+) -> Result<T> {
     let Engine { world, model, .. } = engine;
     let members = Vec::from_iter(model.mesh.example_group().members(world.rank()));
     if members[0] != world.rank() {
         return Ok(serde_json::from_slice(&world.receive(members[0])?)?);
     }
-    let tokens = sample()?;
     for &member in &members[1..] {
-        world.send(member, &serde_json::to_vec(&tokens)?);
+        world.send(member, &serde_json::to_vec(&own)?);
     }
-    Ok(tokens)
+    Ok(own)
 }

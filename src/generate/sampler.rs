@@ -1,104 +1,151 @@
-//! Chooses a token from logits.
+//! The feeds and the results of the program that samples from the last pass's hidden states.
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
-use candle_core::Tensor;
-use candle_transformers::generation::LogitsProcessor;
-pub use candle_transformers::generation::Sampling;
+use candle_core::{Device, Tensor};
+
+use super::{request::TokenLogprob, sequence::Sequence};
+use crate::engine::programs::{LOGIT_ROWS, sample_feed};
+use ft_graph::{Feeds, ops::Sample, random};
 
 /// Dividing logits by a lower temperature would overflow.
 const MIN_TEMPERATURE: f64 = 1e-6;
+/// The bias that rules a token out.
+const SUPPRESSED: f32 = -1e30;
 
-pub struct Sampler {
-    processor: LogitsProcessor,
-    /// Top-k is applied here, since Candle takes top-p of the whole distribution and transformers of what
-    /// top-k leaves.
-    top_k: Option<usize>,
+/// One token to be scored or sampled.
+pub struct SampleRow {
+    /// The index in the pass of the token that predicts it.
+    hidden: u32,
+    settings: [f32; 4],
+    key: u32,
+    /// The prompt's own token, if it is only scored.
+    target: Option<u32>,
+    /// The repetition penalty and the bias of each token that has either.
+    adjustments: BTreeMap<u32, [f32; 2]>,
+    top_logprobs: usize,
 }
 
-impl Sampler {
-    pub fn new(sampling: &Sampling, seed: u64) -> Self {
-        let (sampling, top_k) = match *sampling {
-            Sampling::All { temperature }
-            | Sampling::TopK { temperature, .. }
-            | Sampling::TopP { temperature, .. }
-            | Sampling::TopKThenTopP { temperature, .. }
-            | Sampling::GumbelSoftmax { temperature }
-                if temperature < MIN_TEMPERATURE =>
-            {
-                (Sampling::ArgMax, None)
-            }
-            Sampling::TopKThenTopP { k, p, temperature } => {
-                (Sampling::TopP { p, temperature }, Some(k))
-            }
-            ref other => (other.clone(), None),
-        };
+impl SampleRow {
+    /// The row for the token after `position` in a sequence, which is the pass's token `hidden`.
+    pub fn new(sequence: &Sequence, position: usize, hidden: usize, columns: usize) -> Self {
+        let params = &sequence.params;
+        let target = sequence.tokens.input_ids.get(position + 1).copied();
+        let is_greedy = target.is_some() || params.temperature < MIN_TEMPERATURE;
+        let temperature = if is_greedy { 0.0 } else { params.temperature };
+        let top_k = params.top_k.min(columns) as f64;
+        let drawn = sequence.len() - sequence.prompt_length;
         Self {
-            processor: LogitsProcessor::from_sampling(seed, sampling),
-            top_k,
+            hidden: hidden as u32,
+            settings: [temperature, top_k, params.top_p, params.min_p].map(|it| it as f32),
+            key: random::key(&[params.seed, drawn as u64]),
+            target,
+            adjustments: match target {
+                Some(_) => BTreeMap::new(),
+                None => adjustments(sequence, columns),
+            },
+            top_logprobs: params.top_logprobs,
         }
-    }
-
-    pub fn sample(&mut self, logits: &Tensor) -> Result<u32> {
-        let keep_top_k = |probabilities: &mut [f32]| {
-            let Some(k) = self.top_k.filter(|k| (1..probabilities.len()).contains(k)) else {
-                return;
-            };
-            let least = *probabilities
-                .to_vec()
-                .select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a))
-                .1;
-            let total: f32 = probabilities
-                .iter()
-                .filter(|&&probability| probability >= least)
-                .sum();
-            probabilities.iter_mut().for_each(|probability| {
-                *probability = if *probability >= least {
-                    *probability / total
-                } else {
-                    0.0
-                }
-            });
-        };
-        Ok(self.processor.sample_f(logits, keep_top_k)?)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
+fn adjustments(sequence: &Sequence, columns: usize) -> BTreeMap<u32, [f32; 2]> {
+    let params = &sequence.params;
+    let penalties = sequence.counts.iter().map(|(&token, &count)| {
+        let penalty = params.presence_penalty * f64::from(count.min(1))
+            + params.frequency_penalty * f64::from(count);
+        (token, [params.repetition_penalty as f32, -penalty as f32])
+    });
+    let mut adjustments = BTreeMap::from_iter(penalties);
+    let suppressed = sequence.rules.suppressed.iter();
+    let suppressed = suppressed.map(|&token| (token, SUPPRESSED));
+    for (token, bias) in params.logit_bias.iter().copied().chain(suppressed) {
+        adjustments.entry(token).or_insert([1.0, 0.0])[1] += bias;
+    }
+    // An image's placeholder may lie outside the vocabulary.
+    adjustments.retain(|&token, _| (token as usize) < columns);
+    adjustments
+}
 
-    use super::*;
+/// The number of these rows and of their adjusted logits, and 1 if the host needs their logits.
+pub fn sizes(rows: &[SampleRow]) -> [usize; 3] {
+    let entries = rows.iter().map(|row| row.adjustments.len()).sum();
+    let wants_logits = rows.iter().any(|row| row.top_logprobs > 0);
+    [rows.len(), entries, wants_logits.into()]
+}
 
-    #[test]
-    fn a_temperature_at_or_near_zero_is_greedy() {
-        let logits = Tensor::new(&[1.0_f32, 3.0, 2.0], &candle_core::Device::Cpu).unwrap();
-        for temperature in [0.0, 1e-300] {
-            for sampling in [
-                Sampling::All { temperature },
-                Sampling::TopP {
-                    p: 0.9,
-                    temperature,
-                },
-            ] {
-                assert_eq!(Sampler::new(&sampling, 0).sample(&logits).unwrap(), 1);
-            }
+/// The feeds for these rows of logits that are `columns` wide, padded to `length` rows and to a
+/// `table` of adjusted logits.
+pub fn feeds(rows: &[SampleRow], columns: usize, [length, table]: [usize; 2]) -> Result<Feeds> {
+    let cpu = &Device::Cpu;
+    let per_row = |number: fn(&SampleRow) -> u32| {
+        let mut numbers = Vec::from_iter(rows.iter().map(number));
+        numbers.resize(length, 0);
+        Tensor::new(numbers, cpu)
+    };
+    let mut settings = Vec::from_iter(rows.iter().map(|row| row.settings));
+    settings.resize(length, [0.0, 0.0, 1.0, 0.0]);
+    let (mut entries, mut amounts) = (Vec::new(), Vec::new());
+    for (index, row) in rows.iter().enumerate() {
+        entries.extend((row.adjustments.keys()).map(|token| (index * columns) as u32 + token));
+        amounts.extend(row.adjustments.values());
+    }
+    entries.resize(table, Sample::NONE);
+    amounts.resize(table, [1_f32, 0.0]);
+    Ok(Feeds::from([
+        (LOGIT_ROWS, per_row(|row| row.hidden)?),
+        (sample_feed::KEYS, per_row(|row| row.key)?),
+        (
+            sample_feed::TARGETS,
+            per_row(|row| row.target.unwrap_or(Sample::NONE))?,
+        ),
+        (
+            sample_feed::SETTINGS,
+            Tensor::from_slice(settings.as_flattened(), (length, 4), cpu)?,
+        ),
+        (sample_feed::ENTRIES, Tensor::new(entries, cpu)?),
+        (
+            sample_feed::AMOUNTS,
+            Tensor::from_slice(amounts.as_flattened(), (table, 2), cpu)?,
+        ),
+    ]))
+}
+
+/// Each row's token, from the program's outputs. Alternatives lie below `vocabulary`.
+pub fn read(
+    rows: &[SampleRow],
+    outputs: &[Tensor],
+    vocabulary: usize,
+) -> Result<Vec<TokenLogprob>> {
+    let tokens = outputs[0].to_vec1::<u32>()?;
+    let (logprobs, totals) = (outputs[1].to_vec1::<f32>()?, outputs[2].to_vec1::<f32>()?);
+    let logits = outputs.get(3).map(|it| it.to_device(&Device::Cpu));
+    let logits = logits.transpose()?;
+    let read = |(index, row): (usize, &SampleRow)| {
+        let mut top = Vec::new();
+        if let Some(logits) = logits.as_ref().filter(|_| row.top_logprobs > 0) {
+            let logits = logits.get(index)?.to_vec1::<f32>()?;
+            top = largest(&logits[..vocabulary.min(logits.len())], row.top_logprobs);
+            top.iter_mut().for_each(|it| it.1 -= totals[index]);
+        }
+        Ok(TokenLogprob {
+            token: tokens[index],
+            logprob: logprobs[index],
+            top,
+        })
+    };
+    rows.iter().enumerate().map(read).collect()
+}
+
+/// The `count` largest logits with their indices, largest first.
+fn largest(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let mut top: Vec<(u32, f32)> = Vec::with_capacity(count + 1);
+    for (token, &logit) in (0..).zip(logits) {
+        if top.len() < count || logit > top[count - 1].1 {
+            top.insert(top.partition_point(|it| it.1 >= logit), (token, logit));
+            top.truncate(count);
         }
     }
-
-    #[test]
-    fn top_p_is_a_share_of_what_top_k_leaves() {
-        // The top three have 0.6 between them, and the top two 0.45, which is 75% of that.
-        let probabilities = [0.25_f32, 0.2, 0.15, 0.1, 0.1, 0.1, 0.1];
-        let logits = Tensor::new(&probabilities.map(f32::ln), &candle_core::Device::Cpu).unwrap();
-        let mut sampler = Sampler::new(
-            &Sampling::TopKThenTopP {
-                k: 3,
-                p: 0.7,
-                temperature: 1.0,
-            },
-            0,
-        );
-        let drawn: BTreeSet<u32> = (0..200).map(|_| sampler.sample(&logits).unwrap()).collect();
-        assert_eq!(drawn, BTreeSet::from([0, 1]));
-    }
+    top
 }

@@ -29,6 +29,8 @@ pub struct Memory {
     pub optimizer: usize,
     /// Activations, the kernels' scratch memory, and FSDP's all-gather and reduce-scatter buffers.
     pub activations: usize,
+    /// The most that generation takes during a run, for samples and exact match.
+    pub kv_cache: usize,
     pub other: usize,
     /// Whether the device is a CPU, so that these bytes come out of the host's memory.
     #[serde(skip)]
@@ -52,6 +54,7 @@ impl Memory {
             gradients: trained().map(held).sum(),
             optimizer: optimizer_step(settings).state_bytes(trained(), model.mesh),
             activations: 0,
+            kv_cache: 0,
             other: match on_host {
                 true => PROCESS + TOKENIZER_ENTRY * budget.vocabulary + budget.images,
                 false => LIBRARIES,
@@ -61,7 +64,8 @@ impl Memory {
     }
 
     pub fn total(self) -> usize {
-        self.weights + self.gradients + self.optimizer + self.activations + self.other
+        let parameters = self.weights + self.gradients + self.optimizer;
+        parameters + self.activations + self.kv_cache + self.other
     }
 }
 
@@ -71,6 +75,7 @@ impl fmt::Display for Memory {
         for (name, bytes) in [
             ("gradients and optimiser", self.gradients + self.optimizer),
             ("activations", self.activations),
+            ("KV cache", self.kv_cache),
         ] {
             if bytes > 0 {
                 write!(f, ", {name} {}", size(bytes))?;
@@ -175,6 +180,12 @@ impl MemoryBudget {
             true => (self.setting.unwrap_or(free).min(most)).saturating_sub(planned.total()),
             false => free.min(most),
         }
+    }
+
+    /// The bytes that a device will have left once a model is loaded on it to generate.
+    pub fn free_beside(&self, settings: &Settings, model: &Model, backend: &dyn Backend) -> usize {
+        let held = Memory::at_rest(settings, model, Purpose::Generation, backend, self);
+        self.limit(backend).bytes.saturating_sub(held.total())
     }
 
     /// Refuses a model that does not fit even with no activations. The check needs only the config,

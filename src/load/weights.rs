@@ -1,6 +1,6 @@
 //! Checks a model's weight files against its parameters, and reads each rank's shards from them.
 
-use std::ops::Range;
+use std::{collections::HashMap, ops::Range};
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
@@ -12,7 +12,7 @@ use ft_graph::Mesh;
 use ft_hub::{ModelFiles, Weights};
 use ft_models::{
     Decoder, DecoderConfig,
-    formats::{ElementReader, HeldWeight, WeightSource},
+    formats::{ElementReader, HeldWeight, WeightSource, WeightTensor},
     nn::{Parameter, ParameterRole, TokenRows, layout::HEAD, lora_config::parameter_name},
 };
 use ft_runtime::{backend::Native, comm::World};
@@ -33,6 +33,12 @@ impl StoredModel {
         }
     }
 
+    /// Whether `self` and `other` have the same base weights, whatever their adapters.
+    pub fn has_base_of(&self, other: &Self) -> Result<bool> {
+        let bases = self.base.as_ref().zip(other.base.as_ref());
+        bases.map_or(Ok(false), |(ours, theirs)| ours.is_copy_of(theirs))
+    }
+
     /// Reads every parameter of an unsharded model, and initialises those that no file has.
     pub fn load(&self, model: &Model, seed: u64) -> Result<Vec<(String, Tensor)>> {
         self.load_shards(model, seed, 0)
@@ -45,8 +51,46 @@ impl StoredModel {
         seed: u64,
         rank: usize,
     ) -> Result<Vec<(String, Tensor)>> {
+        self.load_selected(model, seed, rank, |_| true)
+    }
+
+    /// As [`load_shards`](Self::load_shards), but leaves out what is identical in a `loaded` model
+    /// that has the same base.
+    pub fn load_unshared(
+        &self,
+        model: &Model,
+        (loaded_files, loaded): (&Self, &Model),
+        seed: u64,
+        rank: usize,
+    ) -> Result<Vec<(String, Tensor)>> {
+        let (ours, theirs) = (self.as_in_base(model), loaded_files.as_in_base(loaded));
+        self.load_selected(model, seed, rank, |parameter| {
+            let name = &*parameter.name;
+            !ours.contains_key(name) || ours.get(name) != theirs.get(name)
+        })
+    }
+
+    /// The tensors of each parameter that depends on the base's files alone.
+    fn as_in_base<'a>(&self, model: &'a Model) -> HashMap<&'a str, Vec<WeightTensor>> {
+        let decoder = &model.decoder;
+        let is_unchanged = |it: &&Parameter| {
+            let is_replaced = (self.adapter.as_ref()).is_some_and(|own| own.contains(&it.name));
+            let lacks_rows = decoder.token_rows(it.module()).is_some();
+            it.is_in_base() && !it.trainable && !is_replaced && !lacks_rows
+        };
+        let unchanged = decoder.parameters.iter().filter(is_unchanged);
+        (unchanged.map(|it| (&*it.name, it.tensors(model.mesh)))).collect()
+    }
+
+    fn load_selected(
+        &self,
+        model: &Model,
+        seed: u64,
+        rank: usize,
+        is_selected: impl Fn(&Parameter) -> bool + Sync,
+    ) -> Result<Vec<(String, Tensor)>> {
         let parameters = model.decoder.parameters.par_iter();
-        let shards = parameters
+        let shards = (parameters.filter(|it| is_selected(it)))
             .map(|parameter| self.load_parameter(model, parameter, (model.mesh, rank), seed));
         Ok(shards.collect::<Result<Vec<_>>>()?.concat())
     }

@@ -5,6 +5,7 @@ use anyhow::{Result, anyhow};
 use crate::{
     config::{RematPolicy, Settings, optimizer_step},
     engine::{
+        KvBudget, KvCost,
         micro_batch::BatchShape,
         programs::{self, Task},
         sharded_state::{self, FsdpWeights},
@@ -186,6 +187,28 @@ impl MemoryBudget {
         backend: &dyn Backend,
         lengths: Lengths,
     ) -> Result<Plan> {
+        let mut plan = self.best_step(settings, model, backend, lengths)?;
+        // The step left room to generate one sequence at a time, and more get some of what it did not use.
+        let free = (self.limit(backend).bytes).saturating_sub(plan.memory.total());
+        let budget = KvBudget::of_free(settings, backend, free);
+        // A power of two seldom changes with the free memory, so a resumed run batches as before.
+        let affordable = match settings.kv_cache_size {
+            Some(_) => budget.bytes,
+            None => (budget.bytes + 1).next_power_of_two() / 2,
+        };
+        let wanted = kv_cache_bytes(settings, model, lengths, budget.sequences);
+        plan.memory.kv_cache = plan.memory.kv_cache.max(wanted.min(affordable));
+        Ok(plan)
+    }
+
+    /// As [`Self::best`], with the smallest KV cache.
+    fn best_step(
+        &self,
+        settings: &Settings,
+        model: &Model,
+        backend: &dyn Backend,
+        lengths: Lengths,
+    ) -> Result<Plan> {
         let search = |fsdp| self.best_with(settings, model, backend, lengths, fsdp);
         if settings.reshard_after_forward == Some(false) {
             return search(FsdpWeights::Kept);
@@ -200,7 +223,7 @@ impl MemoryBudget {
         let limit = self.limit(backend).bytes;
         let mut kept = Plan {
             fsdp: FsdpWeights::Kept,
-            memory: self.held(settings, model, backend, FsdpWeights::Kept),
+            memory: self.held(settings, model, backend, lengths, FsdpWeights::Kept),
             ..plan
         };
         if kept.memory.total() <= limit {
@@ -220,6 +243,7 @@ impl MemoryBudget {
         settings: &Settings,
         model: &Model,
         backend: &dyn Backend,
+        lengths: Lengths,
         fsdp: FsdpWeights,
     ) -> Memory {
         let bytes =
@@ -227,10 +251,11 @@ impl MemoryBudget {
         let mut memory = Memory::at_rest(settings, model, Purpose::Training, backend, self);
         memory.weights += bytes(sharded_state::gathered_weights(model, fsdp));
         memory.gradients += bytes(sharded_state::local_gradients(model));
+        memory.kv_cache = kv_cache_bytes(settings, model, lengths, 1);
         memory
     }
 
-    /// As [`Self::best`], for one way to treat FSDP's weights.
+    /// As [`Self::best_step`], for one way to treat FSDP's weights.
     fn best_with(
         &self,
         settings: &Settings,
@@ -240,7 +265,7 @@ impl MemoryBudget {
         fsdp: FsdpWeights,
     ) -> Result<Plan> {
         let (limit, on_cpu) = (self.limit(backend).bytes, backend.accelerator().is_none());
-        let at_rest = self.held(settings, model, backend, fsdp);
+        let at_rest = self.held(settings, model, backend, lengths, fsdp);
         let policies = self.remat_policies(settings, model, backend, lengths.example);
         let mut choices = choices(settings, &policies, model, on_cpu, lengths);
         if at_rest.total() > limit {
@@ -278,6 +303,16 @@ impl MemoryBudget {
             }
         }
     }
+}
+
+/// The KV cache in which a run's samples and answers are generated, up to `most` of them at once.
+fn kv_cache_bytes(settings: &Settings, model: &Model, lengths: Lengths, most: usize) -> usize {
+    let sequences = match settings.scores_answers() {
+        true => most,
+        false => most.min(settings.sample_prompts.len()),
+    };
+    let length = (lengths.example).saturating_add(settings.sample_max_new_tokens);
+    usize::from(sequences > 0) * KvCost::of(model).bytes(sequences, length)
 }
 
 /// The pairs of recomputation policy and micro-batch tokens that the settings allow, fastest first. The last takes least memory.

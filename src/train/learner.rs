@@ -8,7 +8,7 @@ use candle_core::{Device, Tensor};
 use crate::{
     config::{Settings, optimizer_step},
     engine::{
-        Engine,
+        Engine, KvBudget,
         local_batch::LocalBatch,
         micro_batch::BatchShape,
         programs::{LOSS_WEIGHT, Task},
@@ -50,6 +50,10 @@ impl Learner {
         plan: Plan,
     ) -> Result<Self> {
         let mut engine = engine.for_training(plan.fsdp)?;
+        engine.kv_budget = KvBudget {
+            bytes: plan.memory.kv_cache,
+            ..KvBudget::of_free(settings, &*engine.backend, 0)
+        };
         let (optimizer, model) = (optimizer_step(settings), &engine.model);
         for parameter in model.trainable() {
             for (name, shape, value) in optimizer.initial_state(parameter, model.mesh) {

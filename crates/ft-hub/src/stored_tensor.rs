@@ -54,6 +54,9 @@ impl StoredTensor {
     }
 
     pub fn is_copy_of(&self, other: &Self) -> Result<bool> {
+        if self.offset == other.offset && self.file.canonicalize()? == other.file.canonicalize()? {
+            return Ok(true);
+        }
         let is_quantized = self.quantized.is_some() || other.quantized.is_some();
         if is_quantized || (self.dtype, &self.shape) != (other.dtype, &other.shape) {
             return Ok(false);

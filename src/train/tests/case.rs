@@ -13,7 +13,7 @@ use crate::{
     engine::{
         context::ContextShard,
         micro_batch::BatchShape,
-        programs::{LOGIT_ROWS, LOSS_WEIGHT, Task},
+        programs::{LOGIT_ROWS, LOSS_WEIGHT, SampleShape, Task, sample_feed},
         sharded_state::{self, FsdpWeights},
     },
     load::{Model, Precision},
@@ -417,15 +417,37 @@ pub fn micro_batch(
 }
 
 fn predict(engine: &mut Engine) -> anyhow::Result<Vec<f32>> {
+    let (keys, hidden_rows) = (2 * TOKENS, engine.ensure_hidden_states(TOKENS)?);
     engine.alloc_kv_cache(KvCache {
-        rows: 2 * TOKENS,
+        rows: keys,
         states: 2,
     })?;
+    let shape = SampleShape {
+        hidden_rows,
+        entries: 1,
+        vocabulary: engine.model.decoder.config.vocab_size,
+        returns_logits: true,
+    };
     let mut logits = Vec::new();
     for (number, earlier) in [(0, 0), (MICRO_BATCHES, TOKENS as u32)] {
-        let (size, feeds) = micro_batch(&engine.model, number, earlier)?;
-        let program = engine.program(Task::Predict { rows: 2 }, size)?;
-        logits.extend(elements(&engine.run(program, &feeds)?[0]));
+        let (size, mut feeds) = micro_batch(&engine.model, number, earlier)?;
+        let cpu = &Device::Cpu;
+        feeds.extend([
+            (feed::KEY_ROWS, Tensor::arange(0, keys as u32, cpu)?),
+            (feed::TOKEN_INDICES, Tensor::arange(0, TOKENS as u32, cpu)?),
+            (
+                sample_feed::SETTINGS,
+                Tensor::new(&[[0_f32, 0.0, 1.0, 0.0]; 2], cpu)?,
+            ),
+            (sample_feed::KEYS, Tensor::new(&[0_u32; 2], cpu)?),
+            (sample_feed::TARGETS, Tensor::new(&[u32::MAX; 2], cpu)?),
+            (sample_feed::ENTRIES, Tensor::new(&[u32::MAX], cpu)?),
+            (sample_feed::AMOUNTS, Tensor::new(&[[1_f32, 0.0]], cpu)?),
+        ]);
+        let program = engine.program(Task::Decode { keys, hidden_rows }, size)?;
+        engine.run(program, &feeds)?;
+        let program = engine.program(Task::Sample(shape), BatchShape::new(2, 0))?;
+        logits.extend(elements(&engine.run(program, &feeds)?[3]));
     }
     Ok(logits)
 }

@@ -1,23 +1,22 @@
-//! Compares generation with a forward pass that has no cache, for the models whose cache cannot be
-//! rewound: Qwen3.5's recurrent state, and keys under LongRoPE.
+//! Compares the generation engine with a forward pass that has no cache, under each thing that the
+//! scheduler does: batching, chunked prefill, prefix sharing, preemption and growth.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{Device, Tensor};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 
 use super::{BACKENDS, edited, elements, fixture, learner};
 use crate::{
-    engine::{
-        Engine,
-        micro_batch::PackedTokens,
-        programs::{LOGIT_ROWS, Task},
-    },
-    generate::{self, Decoding},
+    Settings,
+    engine::{Engine, KvCost},
+    generate::{self, Completion, FinishReason, Generator, Request, SamplingParams},
 };
-use ft_data::{Prompt, Tokenizer};
+use ft_data::Tokenizer;
 use ft_models::nn::ParameterRole;
 
-/// Qwen3.5 with a longer context, and with heads that forget slowly, so that a wrong state shows.
-fn hybrid(backend: &str) -> Engine {
-    let folder = edited("qwen3_5_text", "config.json", |json| {
+/// A model with a longer context, whose recurrent heads forget slowly, so that a wrong state shows.
+fn engine(family: &str, backend: &str) -> Engine {
+    let folder = edited(family, "config.json", |json| {
         json["max_position_embeddings"] = 2048.into()
     });
     let mut engine = learner(&folder, &[backend]).engine;
@@ -26,7 +25,17 @@ fn hybrid(backend: &str) -> Engine {
         let slow = Tensor::full(-6_f32, &rate.shape.dims[..], &Device::Cpu).unwrap();
         engine.backend.put(&rate.name, slow).unwrap();
     }
+    engine.kv_budget = Default::default();
     engine
+}
+
+fn generator(family: &str) -> Generator {
+    let settings = Settings {
+        model_name_or_path: fixture(family).to_str().unwrap().into(),
+        bf16: Some(false),
+        ..Settings::default()
+    };
+    Generator::new(&settings).unwrap()
 }
 
 fn tokens(seed: u32, length: u32) -> Vec<u32> {
@@ -35,126 +44,233 @@ fn tokens(seed: u32, length: u32) -> Vec<u32> {
         .collect()
 }
 
-/// The logits after each token, from an engine that has never allocated a cache.
-fn uncached_logits(engine: &mut Engine, ids: &[u32]) -> Tensor {
-    let (decoder, mut packed) = (&engine.model.decoder, PackedTokens::default());
-    packed.push(&decoder.config, &ids.to_vec().into(), 0..ids.len(), 0);
-    let shape = packed.size().bucket_without_targets(&engine.model);
-    let mut feeds = packed.finish(decoder, shape, ids.len()).unwrap();
-    let rows = shape.tokens;
-    feeds.insert(
-        LOGIT_ROWS,
-        Tensor::arange(0, rows as u32, &Device::Cpu).unwrap(),
-    );
-    engine.ensure_rope_tables(rows).unwrap();
-    let program = engine.program(Task::Predict { rows }, shape).unwrap();
-    let logits = engine.run(program, &feeds).unwrap().remove(0);
-    logits.narrow(0, 0, ids.len()).unwrap()
-}
-
-fn likeliest(engine: &mut Engine, ids: &[u32]) -> Vec<u32> {
-    let logits = uncached_logits(engine, ids).narrow(1, 0, Tokenizer::byte_level().vocabulary());
-    logits.unwrap().argmax(1).unwrap().to_vec1().unwrap()
-}
-
-/// Each prompt followed by its greedy answer.
-fn continued(
-    engine: &mut Engine,
-    slots: &mut generate::KvSlots,
-    prompts: &[Vec<u32>],
-    new_tokens: usize,
-) -> Vec<Vec<u32>> {
-    let (mut sequences, decoding) = (prompts.to_vec(), Decoding::greedy(new_tokens));
-    let prompts = Vec::from_iter(prompts.iter().cloned().map(Prompt::from));
-    let keep = |prompt: usize, token| {
-        sequences[prompt].push(token);
-        Ok(())
+fn greedy(prompt: &[u32], new_tokens: usize) -> Request {
+    let params = SamplingParams {
+        ignore_eos: true,
+        ..SamplingParams::greedy(new_tokens)
     };
-    generate::generate(
-        engine,
-        &Tokenizer::byte_level(),
-        slots,
-        &generate::Request::all(&prompts, &decoding),
-        keep,
-    )
-    .unwrap();
-    sequences
+    Request::new(prompt.to_vec(), params)
+}
+
+fn ids(answer: &Completion) -> Vec<u32> {
+    answer.tokens.iter().map(|it| it.token).collect()
+}
+
+fn complete(engine: &mut Engine, requests: &[Request]) -> Vec<Completion> {
+    generate::complete_tokens(engine, &Tokenizer::byte_level(), requests.to_vec()).unwrap()
+}
+
+/// Checks each scored and new token against the `logits` of the prompt and the answer together.
+#[track_caller]
+fn assert_follows(request: &Request, answer: &Completion, logits: impl FnOnce(Vec<u32>) -> Tensor) {
+    let sequence = [request.prompt.input_ids.clone(), ids(answer)].concat();
+    let logprobs = candle_nn::ops::log_softmax(&logits(sequence.clone()), 1).unwrap();
+    let logprobs = logprobs.to_vec2::<f32>().unwrap();
+    assert_eq!(answer.tokens.len(), request.params.max_new_tokens);
+    assert_eq!(answer.prompt_logprobs.len(), request.scored);
+    let length = request.prompt.input_ids.len();
+    let outputs = answer.prompt_logprobs.iter().chain(&answer.tokens);
+    for (at, output) in (length - request.scored..).zip(outputs) {
+        let row = &logprobs[at - 1];
+        let expected = row[sequence[at] as usize];
+        assert!((output.logprob - expected).abs() < 1e-4, "at {at}");
+        let best = row[..256].iter().copied().fold(f32::MIN, f32::max);
+        assert!(at < length || expected > best - 1e-4, "at {at}");
+    }
 }
 
 #[track_caller]
-fn assert_is_greedy(oracle: &mut Engine, prompt: &[u32], sequence: &[u32]) {
-    let expected = likeliest(oracle, sequence);
-    assert_eq!(
-        sequence[prompt.len()..],
-        expected[prompt.len() - 1..sequence.len() - 1]
-    );
+fn assert_all_follow(engine: &mut Engine, requests: &[Request]) -> Vec<Completion> {
+    let answers = complete(engine, requests);
+    for (request, answer) in requests.iter().zip(&answers) {
+        assert_follows(request, answer, |ids| {
+            generate::logits(engine, ids).unwrap()
+        });
+    }
+    answers
 }
 
 #[test]
-fn a_chunked_prefill_carries_the_recurrent_state() {
-    let ids = tokens(1, 531);
-    let expected = uncached_logits(&mut hybrid(BACKENDS[0]), &ids);
-    for backend in BACKENDS {
-        let found = generate::logits(&mut hybrid(backend), ids.clone()).unwrap();
-        let errors = (found.to_dtype(DType::F32).unwrap() - &expected).unwrap();
-        assert!(
-            elements(&errors).iter().all(|error| error.abs() < 1e-4),
-            "{backend}"
-        );
+fn a_chunked_prefill_gives_the_log_probabilities_of_one_pass() {
+    for (family, backend) in ["qwen3_5_text", "gemma3_text"]
+        .into_iter()
+        .flat_map(|it| BACKENDS.map(|backend| (it, backend)))
+    {
+        let request = Request {
+            scored: 530,
+            ..greedy(&tokens(1, 531), 2)
+        };
+        assert_all_follow(&mut engine(family, backend), &[request]);
     }
 }
 
 #[test]
-fn recurrent_sequences_share_passes_and_reuse_slots() {
-    // There are more prompts than slots, their prefills fill several passes, and some share prefixes.
-    let prompts = Vec::from_iter((0..40).map(|index| tokens(index % 7, 1 + index * 13 % 47)));
-    let sequences = continued(
-        &mut hybrid(BACKENDS[0]),
-        &mut Default::default(),
-        &prompts,
-        6,
-    );
-    let mut oracle = hybrid(BACKENDS[0]);
-    for (prompt, sequence) in prompts.iter().zip(&sequences) {
-        assert_is_greedy(&mut oracle, prompt, sequence);
+fn random_requests_are_answered_rightly_in_a_cache_of_any_size() {
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    for family in ["qwen3_5_text", "gemma4_text"] {
+        let mut engine = engine(family, BACKENDS[0]);
+        // The first cache holds every sequence, and in the others sequences preempt each other.
+        for (sequences, room) in [(48, 48), (12, 3), (4, 1)] {
+            let requests = Vec::from_iter((0..48).map(|_| {
+                let shared = tokens(random.random_range(0..3), random.random_range(1..70));
+                let own = tokens(
+                    random.random_range(0..9),
+                    random.random_range(0..3_u32).pow(3),
+                );
+                let prompt = [shared, own].concat();
+                Request {
+                    scored: random.random_range(0..prompt.len()) * random.random_range(0..5) / 4
+                        % prompt.len(),
+                    ..greedy(&prompt, random.random_range(0..7_usize).pow(2))
+                }
+            }));
+            let cost = KvCost::of(&engine.model);
+            engine.kv_budget.sequences = sequences;
+            engine.kv_budget.bytes =
+                cost.bytes(sequences, 0) + cost.bytes(room, 114) - cost.bytes(room, 0) * 2 / 3;
+            assert_all_follow(&mut engine, &requests);
+        }
     }
-    assert!(sequences.concat().len() > prompts.concat().len() + 4 * prompts.len());
 }
 
 #[test]
-fn a_chat_goes_on_from_the_latest_state_or_the_checkpoint_or_the_start() {
-    let (mut engine, mut oracle) = (hybrid(BACKENDS[0]), hybrid(BACKENDS[0]));
-    let (mut slots, mut prompt) = (Default::default(), tokens(0, 70));
-    // Each turn drops this many tokens of the history. Every turn fits a slot of the same size.
-    for (turn, dropped) in (1..).zip([0, 10, 1, 40, 0, 14, 0]) {
-        let sequence = continued(&mut engine, &mut slots, &[prompt.clone()], 6).remove(0);
-        assert!(sequence.len() > prompt.len() && (65..=128).contains(&sequence.len()));
-        assert_is_greedy(&mut oracle, &prompt, &sequence);
-        prompt = [&sequence[..sequence.len() - dropped], &tokens(turn, 10)].concat();
+fn a_prompt_is_prefilled_once_for_all_its_answers() {
+    // A recurrent state is kept from 16 tokens before the last one.
+    for (family, reused) in [("llama", 99), ("qwen3_5_text", 83)] {
+        let requests = vec![greedy(&tokens(1, 100), 3); 4];
+        let answers = assert_all_follow(&mut engine(family, BACKENDS[0]), &requests);
+        let cached = Vec::from_iter(answers.iter().map(|it| it.cached_tokens));
+        assert_eq!(cached, [0, reused, reused, reused]);
+    }
+}
+
+#[test]
+fn recurrent_sequences_come_to_share_a_system_message() {
+    let prompt = |seed| [tokens(0, 50), vec![seed; 40]].concat();
+    let requests = [11, 12, 13, 14].map(|seed| greedy(&prompt(seed), 2));
+    let answers = assert_all_follow(&mut engine("qwen3_5_text", BACKENDS[0]), &requests);
+    let cached = Vec::from_iter(answers.iter().map(|it| it.cached_tokens));
+    assert_eq!(cached, [0, 0, 50, 50]);
+}
+
+#[test]
+fn a_chat_goes_on_from_what_is_cached_of_its_history() {
+    for family in ["llama", "qwen3_5_text"] {
+        let (mut generator, mut prompt) = (generator(family), tokens(0, 70));
+        // Each turn drops this many tokens of the history, as a template that rewrites it does.
+        for (turn, dropped) in (1..).zip([0, 10, 1, 0, 14]) {
+            let request = greedy(&prompt, 6);
+            let answer = generator.generate_all([request.clone()]).unwrap().remove(0);
+            assert!(turn == 1 || answer.cached_tokens + 48 > prompt.len());
+            assert_follows(&request, &answer, |ids| generator.logits(ids).unwrap());
+            prompt.extend(ids(&answer));
+            prompt.truncate(prompt.len() - dropped);
+            prompt.extend(tokens(turn, 10));
+        }
     }
 }
 
 #[test]
 fn a_sequence_is_prefilled_again_when_it_passes_longropes_original_context() {
-    let [mut engine, mut oracle] = [(); 2].map(|()| learner(fixture("phi3"), &[]).engine);
-    let mut slots = Default::default();
+    let mut generator = generator("phi3");
     // The original context is 192 tokens. The second prompt is a prefix that falls back within it.
-    for prompt in [tokens(3, 186), tokens(3, 180)] {
-        let sequence =
-            continued(&mut engine, &mut slots, std::slice::from_ref(&prompt), 18).remove(0);
-        assert_eq!(sequence.len(), prompt.len() + 18);
-        for length in prompt.len()..sequence.len() {
-            let expected = likeliest(&mut oracle, &sequence[..length])[length - 1];
-            assert_eq!(sequence[length], expected, "after {length} tokens");
+    for mut sequence in [tokens(3, 186), tokens(3, 180)] {
+        let answer = generator.generate_all([greedy(&sequence, 18)]).unwrap();
+        for new in &answer[0].tokens {
+            let logits = generator.logits(sequence.clone()).unwrap();
+            let logprobs = candle_nn::ops::log_softmax(&logits, 1).unwrap();
+            let expected = elements(&logprobs.get(sequence.len() - 1).unwrap())[new.token as usize];
+            assert!((new.logprob - expected).abs() < 1e-4, "{}", sequence.len());
+            sequence.push(new.token);
         }
+        assert!(sequence.len() > 193);
     }
+}
+
+#[test]
+fn an_answer_goes_on_unchanged_when_the_cache_grows() {
+    // The reference backend starts with a small cache, and the long prompt is not yet in sight.
+    let mut engine = engine("llama", BACKENDS[1]);
+    engine.kv_budget.sequences = 2;
+    let requests = [(5, 12), (5, 3), (300, 4)].map(|(length, new)| greedy(&tokens(2, length), new));
+    assert!(!engine.backend.commits_lazily());
+    assert_all_follow(&mut engine, &requests);
+}
+
+#[test]
+fn draws_depend_on_the_seed_and_not_on_other_requests() {
+    let request = |seed| {
+        let mut request = greedy(&tokens(1, 9), 12);
+        (request.params.temperature, request.params.seed) = (1.5, seed);
+        request
+    };
+    let mut generator = generator("llama");
+    let together = generator.generate_all((0..40).map(request)).unwrap();
+    assert!(together[1..].iter().all(|it| ids(it) != ids(&together[0])));
+    for seed in [0, 17, 39] {
+        let alone = generator.generate_all([request(seed)]).unwrap();
+        assert_eq!(ids(&alone[0]), ids(&together[seed as usize]));
+    }
+}
+
+#[test]
+fn penalties_and_biases_change_the_logits_as_defined() {
+    let (mut generator, mut sequence) = (generator("llama"), tokens(4, 30));
+    let mut request = greedy(&sequence, 40);
+    request.params = SamplingParams {
+        repetition_penalty: 1.3,
+        presence_penalty: -0.4,
+        frequency_penalty: 0.3,
+        logit_bias: vec![(40, 2.5), (41, 2.5)],
+        top_logprobs: 3,
+        ..request.params
+    };
+    let vocabulary = generator.tokenizer().vocabulary();
+    for new in generator.generate_all([request]).unwrap().remove(0).tokens {
+        let logits = generator.logits(sequence.clone()).unwrap();
+        let logits = elements(&logits.get(sequence.len() - 1).unwrap());
+        let adjusted = |&token: &u32| {
+            let (x, count) = (
+                logits[token as usize],
+                sequence[30..].iter().filter(|&&it| it == token).count(),
+            );
+            let penalty = if sequence.contains(&token) { 1.3 } else { 1.0 };
+            let bias = if [40, 41].contains(&token) { 2.5 } else { 0.0 };
+            (x * penalty).min(x / penalty) + bias + 0.4 * count.min(1) as f32 - 0.3 * count as f32
+        };
+        let mut ranked = Vec::from_iter(0..vocabulary as u32);
+        ranked.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+        assert!(new.top.iter().map(|it| &it.0).eq(&ranked[..3]));
+        ranked.sort_by(|a, b| adjusted(b).total_cmp(&adjusted(a)));
+        assert_eq!(new.token, ranked[0]);
+        sequence.push(new.token);
+    }
+}
+
+#[test]
+fn a_cancelled_request_gives_its_place_to_the_next() {
+    let settings = Settings {
+        model_name_or_path: fixture("qwen3_5_text").to_str().unwrap().into(),
+        max_num_seqs: Some(1),
+        ..Settings::default()
+    };
+    let mut generator = Generator::new(&settings).unwrap();
+    let [running, waiting, last] =
+        [50, 50, 1].map(|new| generator.submit(greedy(&tokens(1, 9), new)).unwrap());
+    assert_eq!(generator.step().unwrap()[0].0, running);
+    [running, waiting].map(|id| generator.cancel(id));
+    let parts = generator.step().unwrap();
+    let found = Vec::from_iter(parts.iter().map(|(id, part)| (*id, part.finish)));
+    assert_eq!(found, [(last, Some(FinishReason::Length))]);
+    assert_eq!(generator.pending(), 0);
 }
 
 #[test]
 fn a_suppressed_token_gives_way_to_the_next_likeliest() {
     let prompt = tokens(2, 9);
     let mut engine = learner(fixture("llama"), &[]).engine;
-    let logits = elements(&uncached_logits(&mut engine, &prompt).get(8).unwrap());
+    let logits = generate::logits(&mut engine, prompt.clone()).unwrap();
+    let logits = elements(&logits.get(8).unwrap());
     let mut ranked = Vec::from_iter(10..320_u32);
     ranked.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
     let outside = (0..10).chain(320..1000);

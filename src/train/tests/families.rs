@@ -15,7 +15,7 @@ use crate::{
     config::RematPolicy,
     engine::{
         micro_batch::BatchShape,
-        programs::{Task, graph},
+        programs::{SampleShape, Task, graph},
         sharded_state::FsdpWeights,
     },
     objectives::Sft,
@@ -63,7 +63,22 @@ fn no_op_of_a_published_model_falls_back_on_the_cpu_or_a_gpu() {
         for (method, task) in [
             (lora(0.1), &train),
             (Method::Full, &train),
-            (Method::Frozen, &Task::Predict { rows: 1 }),
+            (
+                Method::Frozen,
+                &Task::Decode {
+                    keys: 1024,
+                    hidden_rows: 512,
+                },
+            ),
+            (
+                Method::Frozen,
+                &Task::Sample(SampleShape {
+                    hidden_rows: 512,
+                    entries: 16,
+                    vocabulary: 100,
+                    returns_logits: false,
+                }),
+            ),
         ] {
             let model = model(&published(name), method, &[]);
             let shape = BatchShape::new(512, model.most_image_tokens);

@@ -20,7 +20,7 @@ pub struct WeightSource<'a> {
 }
 
 /// One of the tensors that hold a parameter on a backend.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct WeightTensor {
     pub name: String,
     /// The tensor's shape and dtype, and how it is sharded over the mesh.

@@ -6,7 +6,7 @@ use super::{
 };
 use ft_graph::{
     Builder, Mesh, Primitive, Shape, Sharding, Value,
-    ops::{Activation, Attention, Glu, Rope},
+    ops::{Activation, Attention, Glu, PagedAttention, Rope},
 };
 
 /// Grouped-query self-attention, with a KV cache for generation.
@@ -259,7 +259,12 @@ impl TokenMixer for SelfAttention {
             shared.insert(self.path.clone(), [k, v]);
             let spans = config.spans.unwrap_or(pass.rows.spans());
             let spans = g.feed(spans, Shape::new(DType::U32, [pass.tokens, 3]));
-            let output = g.apply(op, &[q, k, v, spans]);
+            let output = if pass.kv_cache.is_some() {
+                let rows = g.feed(feed::KEY_ROWS, Shape::new(DType::U32, [pass.keys]));
+                g.apply(PagedAttention(op), &[q, k, v, spans, rows])
+            } else {
+                g.apply(op, &[q, k, v, spans])
+            };
             gate.map_or(output, |gate| {
                 g.apply(Glu(Activation::Sigmoid), &[gate, output])
             })

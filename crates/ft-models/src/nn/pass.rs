@@ -8,6 +8,8 @@ pub mod feed {
     pub const POSITION_IDS: &str = "position_ids";
     /// For each token, the row of the KV cache that its key and value are written to.
     pub const SLOT_MAPPING: &str = "slot_mapping";
+    /// The row of the KV cache that holds each of the keys that the spans count.
+    pub const KEY_ROWS: &str = "key rows";
     /// For each token, the recurrent state that its sequence goes on from, and the one that it
     /// leaves. A sequence starts afresh if there is no state with the first index.
     pub const STATE_SLOTS: &str = "state slots";
@@ -95,6 +97,8 @@ pub struct Pass {
     pub adapter: bool,
     /// The KV cache that attention reads and updates, in generation.
     pub kv_cache: Option<KvCache>,
+    /// With a KV cache, the length of [`feed::KEY_ROWS`].
+    pub keys: usize,
     /// Whether each FFN runs on a chunk of the rows at a time, so that its wide activations are small.
     pub chunks_ffn: bool,
     /// If the rows are such a chunk, the index of the first and the number of rows in all.

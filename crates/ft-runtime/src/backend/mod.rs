@@ -3,6 +3,8 @@
 
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 pub mod cuda;
+#[cfg(test)]
+mod generation_tests;
 pub mod gpu;
 pub mod harness;
 mod native;
@@ -132,6 +134,11 @@ pub trait Backend: Send {
             name,
             Tensor::zeros(&shape.dims[..], shape.dtype, &Device::Cpu)?,
         )
+    }
+
+    /// Whether [`put_zeros`](Self::put_zeros) takes memory only for the pages that are then written.
+    fn commits_lazily(&self) -> bool {
+        false
     }
 
     /// Stores a state tensor with `value` in every element.

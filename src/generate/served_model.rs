@@ -1,0 +1,64 @@
+//! One of a generator's models, as those who build its prompts see it.
+
+use std::sync::OnceLock;
+
+use anyhow::Result;
+
+use super::{prompting::trained_format, request::Request};
+use crate::{checkpoint::PromptFormat, config::Settings};
+use ft_data::Tokenizer;
+use ft_hub::ModelFiles;
+use ft_models::DecoderConfig;
+
+/// A model's tokenizer and limits, which other threads may use while the generator runs.
+pub struct ServedModel {
+    /// The Hub id or the folder that it was opened as.
+    pub name: String,
+    pub tokenizer: Tokenizer,
+    config: DecoderConfig,
+    files: ModelFiles,
+    /// Found on first use, since a run that did not record its format has its data read again.
+    prompt_format: OnceLock<PromptFormat>,
+}
+
+impl ServedModel {
+    pub(super) fn new(
+        settings: &Settings,
+        files: ModelFiles,
+        tokenizer: Tokenizer,
+        config: DecoderConfig,
+    ) -> Self {
+        // Whoever sets `chat_template_path` wants chat prompts, whatever the model was trained on.
+        let prompt_format = match settings.data.chat_template_path {
+            Some(_) => PromptFormat::default_for(&tokenizer).into(),
+            None => OnceLock::new(),
+        };
+        Self {
+            name: settings.model_name_or_path.clone(),
+            tokenizer: tokenizer.within(settings.max_memory),
+            config,
+            files,
+            prompt_format,
+        }
+    }
+
+    /// The format of the prompts that the model was trained on. For a model that `ft` did not
+    /// train, or with `chat_template_path`, it is a chat if there is a chat template.
+    pub fn prompt_format(&self) -> Result<PromptFormat> {
+        if let Some(&format) = self.prompt_format.get() {
+            return Ok(format);
+        }
+        let format = trained_format(&self.name, &self.files, &self.tokenizer)?;
+        Ok(*self.prompt_format.get_or_init(|| format))
+    }
+
+    /// The most tokens that the model can read.
+    pub fn context(&self) -> usize {
+        self.config.context
+    }
+
+    /// Refuses a request that this model cannot answer.
+    pub fn check(&self, request: &Request) -> Result<()> {
+        request.check(&self.config)
+    }
+}
