@@ -98,8 +98,13 @@ impl PromptFormat {
             let user = (Message::new("user", text), images.to_vec());
             return tokenizer.chat_prompt_about(&Vec::from_iter(system.into_iter().chain([user])));
         }
+        tokenizer.text_prompt_about(&self.text(system, text), images)
+    }
+
+    /// The text of a prompt in a format other than a chat.
+    pub(crate) fn text(self, system: Option<&str>, text: &str) -> String {
         let system = system.map_or(String::new(), |system| format!("{system}\n\n"));
-        tokenizer.text_prompt_about(&(system + &self.wrap(text)), images)
+        system + &self.wrap(text)
     }
 
     /// Wraps `text` in Alpaca's headings, if the format is Alpaca and the text lacks them.

@@ -72,6 +72,11 @@ impl StopSignal {
     /// Installs the handlers and returns the flag. The first signal sets the flag, and a second ends the
     /// process.
     pub fn arm(&self) -> Result<Arc<AtomicBool>> {
+        self.arm_with(STOPPING_MESSAGE)
+    }
+
+    /// Like [`Self::arm`], for work that does something else than saving. The first signal logs `message`.
+    pub fn arm_with(&self, message: &'static str) -> Result<Arc<AtomicBool>> {
         if self.is_armed.swap(true, SeqCst) {
             return Ok(self.flag.clone());
         }
@@ -90,7 +95,7 @@ impl StopSignal {
                 signals
                     .forever()
                     .next()
-                    .map(|_| log::info!("{STOPPING_MESSAGE}"))
+                    .map(|_| log::info!("{message}"))
             });
         }
         Ok(self.flag.clone())

@@ -27,3 +27,42 @@ pub struct LengthLimit {
     pub length: usize,
     pub keep: Truncation,
 }
+
+/// The error of a prompt that is too long for the model's context.
+#[derive(Debug)]
+pub struct PromptTooLong {
+    length: usize,
+    limit: usize,
+    unit: &'static str,
+}
+
+impl PromptTooLong {
+    /// Fails if `length` is over `limit`, both of which count `unit`.
+    pub fn check(length: usize, limit: usize, unit: &'static str) -> Result<(), Self> {
+        match length <= limit {
+            true => Ok(()),
+            false => Err(Self {
+                length,
+                limit,
+                unit,
+            }),
+        }
+    }
+}
+
+impl std::fmt::Display for PromptTooLong {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self {
+            length,
+            limit,
+            unit,
+        } = self;
+        write!(
+            f,
+            "the prompt has {length} {unit}, and this model's maximum context length allows \
+             {limit}; shorten it"
+        )
+    }
+}
+
+impl std::error::Error for PromptTooLong {}

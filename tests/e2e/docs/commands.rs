@@ -9,6 +9,7 @@ use regex::Regex;
 
 use super::page::Page;
 use super::stand_ins::with_models_and_chats;
+use crate::serve::server::Server;
 use crate::support::{Sandbox, fixture, repository, run};
 
 /// The arguments of `ft` in shell blocks, after a transcript's prompt, and in the recipes' tables.
@@ -118,6 +119,11 @@ fn try_out(sandbox: &Sandbox, words: &[String]) {
         "data" if has("--recipe") => ft(&["--debug"]).succeeds(),
         // `ft doctor` is slow, and has a test of its own.
         "doctor" => ft(&["--help"]).succeeds(),
+        // A server is stopped as soon as it listens.
+        "serve" => {
+            let mut command = crate::plan::without_accelerators(sandbox);
+            return drop(Server::of(command.args(words).args(["--port", "0"])));
+        }
         "jobs" => ft(&[]).fails_with(&["`kubectl` is not on PATH"]),
         "push" => ft(&[]).fails_with(&["HF_HUB_OFFLINE is set"]),
         _ => ft(&[]).succeeds(),

@@ -3,13 +3,17 @@ set -euo pipefail
 
 # The guides' other programs do nothing.
 cargo() { :; }
+curl() { :; }
 docker() { :; }
 gcloud() { :; }
 kubectl() { :; }
 llama-quantize() { :; }
+llama-server() { :; }
+ollama() { :; }
 pip() { :; }
 scripts/gpu-check() { :; }
 scripts/install-pjrt() { :; }
+vllm() { :; }
 
 # Runs only the `./ft ...` that the script would start on each host.
 scripts/tpu-vm() {
@@ -18,6 +22,7 @@ scripts/tpu-vm() {
 }
 
 # Training is shortened by the settings in $SHORTEN. A run on a cluster or in a bucket is a dry run.
+# A server is stopped as soon as it listens.
 # shellcheck disable=SC2086 # The variables hold several arguments.
 ft() {
     echo "+ ft $*" >&2
@@ -27,6 +32,7 @@ ft() {
         *backend=pjrt*) "$FT" "$@" --dry-run >/dev/null ;;
         train\ * | recipe\ *) "$FT" "$@" $SHORTEN ;;
         generate\ *) "$FT" "$@" --max-new-tokens 4 ;;
+        serve\ *) read -r url < <(exec "$FT" "$@" --port 0) && kill $! && echo "$url" ;;
         *) "$FT" "$@" ;;
     esac
 }

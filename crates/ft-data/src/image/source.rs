@@ -148,7 +148,7 @@ impl ImageSource {
         let result = self.bytes(budget).and_then(|bytes| work(&bytes));
         result.with_context(|| match self {
             Self::File(path) => format!("cannot read the image {:.300}", path.to_string_lossy()),
-            Self::Inline(_) => "cannot read the image in this row".into(),
+            Self::Inline(_) => "cannot read the embedded image".into(),
         })
     }
 
