@@ -25,6 +25,7 @@ mod ingest;
 mod limits;
 pub mod memory;
 mod prepare;
+mod prompter;
 mod ranks;
 mod row;
 mod settings;
@@ -39,17 +40,18 @@ mod tokens;
 pub mod vqa;
 
 pub use bundled::BundledData;
-pub use chat::Message;
+pub use chat::{CALL_ID_LENGTH, ChatRequest, Message, Reply, ReplyParser, ToolCall, ToolChoice, text_of};
 pub use counts::{AffectedRows, Counts};
 pub use dataset::{Batch, DataParallelShard, Dataset, Position};
 pub use example::Example;
-pub use format::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, IGNORED_LABEL};
+pub use format::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, ColumnSources, IGNORED_LABEL, PromptRules, TextPrompt};
 pub use image::{Image, Processor, Prompt};
-pub use limits::{ModelLimits, PACKED_WIDTH};
+pub use limits::{ModelLimits, PACKED_WIDTH, PromptTooLong};
 pub use prepare::{Data, Rows};
+pub use prompter::Prompter;
 pub use ranks::{Answer, Call, Ranks};
 pub use settings::{
     DataConfig, DataFiles, DataSettings, DatasetEntry, Packing, Sampling, Truncation,
 };
-pub use tokenizer::{QWEN_WORDS, QWEN3_5_WORDS, Tokenizer, TokenizerAdditions, TokenizerTrainer};
+pub use tokenizer::{DecodeStream, QWEN_WORDS, QWEN3_5_WORDS, Tokenizer, TokenizerAdditions, TokenizerTrainer};
 pub use tokens::{ShardHash, WrittenSplit, first_texts, write_shards};

@@ -14,6 +14,7 @@ mod loss_masks;
 mod oddities;
 mod pixels;
 mod processors;
+mod prompts;
 mod splits;
 mod template_sweep;
 

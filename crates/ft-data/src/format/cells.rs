@@ -217,7 +217,7 @@ fn is_from(message: &Value, role: &str) -> bool {
 
 /// The messages in a cell that holds a chat as JSON text, as a CSV cell must. Other text that looks
 /// like a list gives `None`.
-fn messages_in(side: &Value) -> Result<Option<Value>> {
+pub fn messages_in(side: &Value) -> Result<Option<Value>> {
     static SIGNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
         [
             r"(?s)^\s*\[\s*\{.*\}\s*\]\s*$",

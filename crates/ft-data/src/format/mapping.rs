@@ -127,6 +127,33 @@ impl ColumnMapping {
         })
     }
 
+    /// The distinct [`Self::inputs`], without the names that Jinja itself defines.
+    pub fn columns(&self) -> Vec<String> {
+        let mut names = BTreeSet::from_iter(self.inputs().cloned());
+        for (global, _) in self.environment.globals() {
+            let is_named = |(_, rule): &(_, Rule)| matches!(rule, Rule::Column(it) if it == global);
+            if !self.rules.iter().any(is_named) {
+                names.remove(global);
+            }
+        }
+        Vec::from_iter(names)
+    }
+
+    /// Whether no rule is a template.
+    pub fn only_renames(&self) -> bool {
+        (self.rules.iter()).all(|(_, rule)| matches!(rule, Rule::Column(_)))
+    }
+
+    /// The text before and after a column, if the first rule is a template that prints one column.
+    pub fn frame(&self) -> Option<[String; 2]> {
+        const CELL: &str = "\u{fffc}";
+        let (target, rule) = self.rules.first()?;
+        let [column] = <[String; 1]>::try_from(self.columns()).ok()?;
+        let made = self.make(target, rule, &Fields::from_iter([(column, CELL.into())]));
+        let parts = Vec::from_iter(made.ok()?.as_str()?.split(CELL).map(String::from));
+        parts.try_into().ok()
+    }
+
     /// Refuses a mapping that names a column which a data set's first row lacks.
     pub fn check(&self, fields: &Fields) -> Result<()> {
         for (target, rule) in &self.rules {

@@ -2,17 +2,20 @@
 //!
 //! `mapping` applies `dataset_columns`. `reader` picks a `row_format` from the first row's columns
 //! and reads the rest through `cells`. `image_column` finds the images, and `ignored_columns`
-//! refuses rows that would lose something important.
+//! refuses rows that would lose something important. `prompt_reader` reads the same formats for
+//! generation.
 
 mod cells;
 mod ignored_columns;
 mod image_column;
 mod mapping;
 mod mapping_hints;
+mod prompt_reader;
 mod reader;
 mod record;
 mod row_format;
 
 pub use mapping::{ColumnMapping, known_mapping};
+pub use prompt_reader::{ColumnSources, PromptReader, PromptRules, TextPrompt};
 pub use reader::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, IGNORED_LABEL, ParsedRow, RowReader};
 pub use record::{Attachment, Record};

@@ -57,12 +57,7 @@ impl RowReader {
         settings: &DataSettings,
         tokenizer: &Tokenizer,
     ) -> Result<Self> {
-        let is_metadata = first
-            .origin
-            .file
-            .rsplit('/')
-            .next()
-            .is_some_and(|name| name.starts_with("metadata."));
+        let is_metadata = first.origin.is_in_metadata_file();
         let mut first = first.fields;
         ignored_columns::check_not_by_column(&first)?;
         mapping.check(&first)?;
@@ -180,7 +175,7 @@ impl RowReader {
         let mut answers = Vec::new();
         let mut record = match self.format {
             RowFormat::Text => Ok(Record::Text(row.need(&self.text_field, cell::text)?)),
-            RowFormat::Tokens => self.tokens(&mut row),
+            RowFormat::Tokens => tokens(&mut row, self.completion_only, self.assistant_only),
             RowFormat::Completion => row.completion(),
             RowFormat::Messages(column) => {
                 let messages = row.need(column, cell::list)?;
@@ -197,7 +192,9 @@ impl RowReader {
                         record
                     })
             }
-            RowFormat::Alpaca => self.alpaca(&mut row),
+            RowFormat::Alpaca => {
+                alpaca(&mut row, None, self.has_chat_template, self.completion_only)
+            }
         }?;
         ensure!(
             !images.is_empty() || !self.format.needs_images(),
@@ -229,81 +226,93 @@ impl RowReader {
             warnings,
         })
     }
+}
 
-    fn alpaca(&self, row: &mut RowCells) -> Result<Record> {
-        let instruction = row.need("instruction", cell::text)?;
-        let input = row.optional_text("input")?;
-        let completion = row.need("output", cell::text)?;
-        let mut history = row.history(!self.completion_only)?;
-        if self.has_chat_template || !history.is_empty() {
-            let request =
-                instruction + &input.map_or(String::new(), |input| format!("\n\n{input}"));
-            let [request, reply] = [turn("user", &request), turn("assistant", &completion)];
-            if history.is_empty() {
-                return row.chat(vec![request], vec![reply]);
-            }
-            history.extend([request, reply]);
-            return row.chat(Vec::new(), history);
+/// Reads an Alpaca row. `answer` takes the place of its `output`.
+pub(super) fn alpaca(
+    row: &mut RowCells,
+    answer: Option<&str>,
+    as_chat: bool,
+    completion_only: bool,
+) -> Result<Record> {
+    let instruction = row.need("instruction", cell::text)?;
+    let input = row.optional_text("input")?;
+    let completion = match answer {
+        Some(answer) => answer.into(),
+        None => row.need("output", cell::text)?,
+    };
+    let mut history = row.history(!completion_only)?;
+    if as_chat || !history.is_empty() {
+        let request = instruction + &input.map_or(String::new(), |input| format!("\n\n{input}"));
+        let [request, reply] = [turn("user", &request), turn("assistant", &completion)];
+        if history.is_empty() {
+            return row.chat(vec![request], vec![reply]);
         }
-        let system = row
-            .optional_text("system")?
-            .map_or(String::new(), |system| system + "\n\n");
-        let input = input.map_or(String::new(), |input| format!("\n\n### Input:\n{input}"));
-        let prompt = format!("{system}{ALPACA_INSTRUCTION}{instruction}{input}{ALPACA_RESPONSE}");
-        Ok(Record::Completion { prompt, completion })
+        history.extend([request, reply]);
+        return row.chat(Vec::new(), history);
     }
+    let system = row
+        .optional_text("system")?
+        .map_or(String::new(), |system| system + "\n\n");
+    let input = input.map_or(String::new(), |input| format!("\n\n### Input:\n{input}"));
+    let prompt = format!("{system}{ALPACA_INSTRUCTION}{instruction}{input}{ALPACA_RESPONSE}");
+    Ok(Record::Completion { prompt, completion })
+}
 
-    fn tokens(&self, row: &mut RowCells) -> Result<Record> {
-        let ids = row.need("input_ids", integers)?;
-        ensure!(
-            row.optional("seq_lengths", Ok)?.is_none(),
-            "the rows are already packed (`seq_lengths`); give them unpacked, with packing=true"
-        );
-        let mut beside = |name| {
-            row.optional(name, |value| {
-                let list = integers(value)?;
-                ensure!(
-                    list.len() == ids.len(),
-                    "it has {} items and `input_ids` has {}",
-                    list.len(),
-                    ids.len()
-                );
-                Ok(list)
-            })
+pub(super) fn tokens(
+    row: &mut RowCells,
+    completion_only: bool,
+    assistant_only: bool,
+) -> Result<Record> {
+    let ids = row.need("input_ids", integers)?;
+    ensure!(
+        row.optional("seq_lengths", Ok)?.is_none(),
+        "the rows are already packed (`seq_lengths`); give them unpacked, with packing=true"
+    );
+    let mut beside = |name| {
+        row.optional(name, |value| {
+            let list = integers(value)?;
+            ensure!(
+                list.len() == ids.len(),
+                "it has {} items and `input_ids` has {}",
+                list.len(),
+                ids.len()
+            );
+            Ok(list)
+        })
+    };
+    let labels = beside("labels")?;
+    let attention = beside("attention_mask")?;
+    let masks = [
+        beside("completion_mask")?.filter(|_| completion_only),
+        beside("assistant_masks")?,
+    ];
+    ensure!(
+        !assistant_only || labels.is_some() || masks[1].is_some(),
+        "assistant_only_loss needs `labels` or `assistant_masks` beside `input_ids`"
+    );
+    let token = |(at, &id): (usize, &i64)| {
+        let has_label = match labels.as_ref().map(|labels| labels[at]) {
+            None => true,
+            Some(IGNORED_LABEL) => false,
+            Some(label) if label == id => true,
+            Some(label) => bail!(
+                "label {label} differs from its token {id}; `labels` are `input_ids`, not \
+                 shifted, with {IGNORED_LABEL} where there is no loss"
+            ),
         };
-        let labels = beside("labels")?;
-        let attention = beside("attention_mask")?;
-        let masks = [
-            beside("completion_mask")?.filter(|_| self.completion_only),
-            beside("assistant_masks")?,
-        ];
-        ensure!(
-            !self.assistant_only || labels.is_some() || masks[1].is_some(),
-            "assistant_only_loss needs `labels` or `assistant_masks` beside `input_ids`"
-        );
-        let token = |(at, &id): (usize, &i64)| {
-            let has_label = match labels.as_ref().map(|labels| labels[at]) {
-                None => true,
-                Some(IGNORED_LABEL) => false,
-                Some(label) if label == id => true,
-                Some(label) => bail!(
-                    "label {label} differs from its token {id}; `labels` are `input_ids`, not \
-                     shifted, with {IGNORED_LABEL} where there is no loss"
-                ),
-            };
-            let id = u32::try_from(id).with_context(|| format!("{id} is not a token id"))?;
-            Ok((
-                id,
-                has_label && masks.iter().flatten().all(|mask| mask[at] != 0),
-            ))
-        };
-        let unpadded = ids
-            .iter()
-            .enumerate()
-            .filter(|(at, _)| attention.as_ref().is_none_or(|mask| mask[*at] != 0));
-        let (ids, loss_mask) = unpadded.map(token).collect::<Result<_>>()?;
-        Ok(Record::Tokens { ids, loss_mask })
-    }
+        let id = u32::try_from(id).with_context(|| format!("{id} is not a token id"))?;
+        Ok((
+            id,
+            has_label && masks.iter().flatten().all(|mask| mask[at] != 0),
+        ))
+    };
+    let unpadded = ids
+        .iter()
+        .enumerate()
+        .filter(|(at, _)| attention.as_ref().is_none_or(|mask| mask[*at] != 0));
+    let (ids, loss_mask) = unpadded.map(token).collect::<Result<_>>()?;
+    Ok(Record::Tokens { ids, loss_mask })
 }
 
 impl fmt::Display for RowReader {

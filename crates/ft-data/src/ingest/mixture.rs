@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-use crate::format::{ColumnMapping, known_mapping};
+use crate::format::{ColumnMapping, ColumnSources, known_mapping};
 use crate::settings::{DataConfig, DataFiles, DatasetEntry};
 use crate::source::{DataSource, FilePatterns, SourceSpec};
 
@@ -20,17 +20,35 @@ pub struct MixtureMember {
     pub fraction: Option<f64>,
 }
 
+impl DataConfig {
+    /// The `dataset_columns` of each data set that the settings name.
+    pub fn column_mappings(&self) -> Result<Vec<ColumnSources>> {
+        let named = [DatasetEntry {
+            path: self.data.dataset_name.clone().unwrap_or_default(),
+            ..DatasetEntry::default()
+        }];
+        let entries = match &self.data.datasets[..] {
+            [] => &named,
+            entries => entries,
+        };
+        entries.iter().map(|entry| self.columns_of(entry)).collect()
+    }
+
+    fn columns_of(&self, entry: &DatasetEntry) -> Result<ColumnSources> {
+        let settings = &self.data;
+        let is_unset = settings.dataset_columns.is_empty() && settings.dataset_text_field == "text";
+        match &entry.dataset_columns {
+            Some(own) => Ok(own.clone()),
+            None if is_unset => known_mapping(&entry.path, self.bundled),
+            None => Ok(settings.dataset_columns.clone()),
+        }
+    }
+}
+
 impl MixtureMember {
     fn new(entry: &DatasetEntry, config: &DataConfig) -> Result<Self> {
         let settings = &config.data;
-        let known = known_mapping(&entry.path, config.bundled)?;
-        let is_unset = settings.dataset_columns.is_empty() && settings.dataset_text_field == "text";
-        let shared = if is_unset {
-            &known
-        } else {
-            &settings.dataset_columns
-        };
-        let columns = entry.dataset_columns.as_ref().unwrap_or(shared);
+        let columns = &config.columns_of(entry)?;
         let paths = |paths: &[String]| {
             FilePatterns::Many(paths.iter().cloned().map(FilePatterns::One).collect())
         };

@@ -23,7 +23,7 @@ use crate::source::{Chunk, DataSource, SourceSpec};
 use crate::store::RowBlock;
 use crate::tokenizer::Tokenizer;
 use chunks::{ChunkTokeniser, ImageCheck, ReadReport, Tokenised, admit};
-use labeller::Labeller;
+pub use labeller::Labeller;
 pub use mixture::MixtureMember;
 pub use parallel::map_in_order;
 pub use sharing::Sharing;

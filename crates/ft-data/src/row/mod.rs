@@ -81,6 +81,11 @@ impl Origin {
             spreadsheet_row: None,
         }
     }
+
+    /// Whether the row is in the metadata file of a `datasets` image folder.
+    pub(crate) fn is_in_metadata_file(&self) -> bool {
+        (self.file.rsplit('/').next()).is_some_and(|name| name.starts_with("metadata."))
+    }
 }
 
 impl fmt::Display for Origin {

@@ -1,5 +1,6 @@
 //! A run of rows whose boundaries are known but which are not parsed yet.
 
+use std::collections::HashMap;
 use std::iter;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use arrow_array::RecordBatch;
-use serde_json::Map;
+use serde_json::{Map, value::RawValue};
 
 use super::csv_row::CsvTable;
 use super::location::FileLocation;
@@ -116,6 +117,27 @@ impl Chunk {
                 Ok(Row { fields, origin })
             }
         })
+    }
+
+    /// The rows of a Parquet or Arrow file, with their own types.
+    pub fn batch(&self) -> Option<&RecordBatch> {
+        match &self.body {
+            ChunkBody::Columns { batch, .. } => Some(batch),
+            ChunkBody::Text { .. } => None,
+        }
+    }
+
+    /// The cells of a JSON row as they are written, since parsing may round a number.
+    pub fn json_cells(&self, index: usize) -> HashMap<String, Box<RawValue>> {
+        match &self.body {
+            ChunkBody::Text {
+                syntax: RowSyntax::Json | RowSyntax::JsonElements,
+                text,
+                spans,
+                ..
+            } => json_row::written(&text[spans[index].bytes.clone()]),
+            _ => HashMap::new(),
+        }
     }
 
     /// Resolves the `path` of a file that a row names, such as an image. A file on the Hub is

@@ -38,7 +38,7 @@ impl CsvTable {
             "" => format!("Unnamed: {index}"),
             name => name.to_owned(),
         };
-        let names: Vec<_> = header.iter().enumerate().map(name).collect();
+        let mut names: Vec<_> = header.iter().enumerate().map(name).collect();
         let mut seen = HashSet::new();
         let is_read = |name: &str| {
             columns::has_meaning(name) || needed.iter().any(|other| same_name(name, other))
@@ -48,6 +48,15 @@ impl CsvTable {
             .find(|name| !seen.insert(*name) && is_read(name))
         {
             bail!("the column `{twice}` appears twice in the header; rename one");
+        }
+        // Any other repeated name is numbered as in pandas, so that no cell is lost.
+        let mut seen = HashSet::new();
+        for name in &mut names {
+            let (written, mut number) = (name.clone(), 0);
+            while !seen.insert(name.clone()) {
+                number += 1;
+                *name = format!("{written}.{number}");
+            }
         }
         Ok(Self {
             separator,

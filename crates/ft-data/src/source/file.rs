@@ -170,7 +170,7 @@ impl DataFile {
     fn open(&self) -> Result<OpenedFile> {
         let name = &self.name;
         let path = match &self.location {
-            FileLocation::Disk(path) => path.clone(),
+            FileLocation::Disk(path) | FileLocation::Piped(path) => path.clone(),
             FileLocation::Hub { repo, path } => repo.fetch(path)?,
             FileLocation::Memory(text) => return Ok(OpenedFile::Stream(Box::new(text.as_bytes()))),
         };

@@ -60,6 +60,15 @@ pub(super) fn parse(text: &str, origin: &Origin, is_element: bool) -> Result<Map
         })
 }
 
+/// The JSON text of each cell of a row that is an object.
+pub(super) fn written(text: &str) -> HashMap<String, Box<RawValue>> {
+    let cells: HashMap<String, _> = serde_json::from_str(text)
+        .or_else(|_| serde_json::from_str(&without_non_finite(text)))
+        .unwrap_or_default();
+    let trimmed = (cells.into_iter()).map(|(name, cell)| (name.trim().to_owned(), cell));
+    trimmed.collect()
+}
+
 fn columns(text: &str) -> serde_json::Result<Map<String, Value>> {
     let mut deserializer = serde_json::Deserializer::from_str(text);
     let mut fields = deserializer.deserialize_any(Columns)?;

@@ -10,7 +10,12 @@ use ft_hub::Repo;
 #[derive(Clone)]
 pub(super) enum FileLocation {
     Disk(PathBuf),
-    Hub { repo: Arc<Repo>, path: String },
+    /// A copy of what a pipe gave. The paths in its rows start from the working folder.
+    Piped(PathBuf),
+    Hub {
+        repo: Arc<Repo>,
+        path: String,
+    },
     Memory(&'static str),
 }
 
@@ -20,7 +25,7 @@ impl FileLocation {
         let from = |file: &Path| join(&file.parent().unwrap_or(file).to_string_lossy(), path);
         match self {
             Self::Disk(file) => Ok(from(file).into()),
-            Self::Memory(_) => Ok(path.into()),
+            Self::Piped(_) | Self::Memory(_) => Ok(path.into()),
             // Only files that the repository lists are allowed, so that a Hub data set cannot read
             // local files.
             Self::Hub { repo, path: file } => {

@@ -29,10 +29,11 @@ mod tree;
 
 use std::iter;
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-pub use crate::row::Origin;
+pub use crate::row::{Fields, Origin, Row};
 use chunk::Chunks;
 pub use chunk::{Chunk, ChunkPlace};
 pub(crate) use conventions::{infer_splits, listed};
@@ -71,6 +72,38 @@ impl DataSource {
     /// Like [`Self::resolve`], but every file is downloaded only when reading reaches it.
     pub fn find(spec: &SourceSpec) -> Result<Self> {
         Self::find_with(&Hub::from_env(), spec)
+    }
+
+    /// The rows that a pipe gave, which were saved in `copy`. They are JSON if the first line starts a
+    /// JSON object or an array of them, and otherwise lines of text.
+    pub fn piped(name: &str, copy: &Path) -> Result<Self> {
+        let mut file = DataFile {
+            name: name.into(),
+            format: FileFormat::Text,
+            location: FileLocation::Piped(copy.into()),
+        };
+        let mut text = file.open_text()?;
+        let mut start = text.peek(256)?.chars().filter(|it| !it.is_whitespace());
+        if let (Some('{'), Some('"')) | (Some('['), Some('{' | '"')) = (start.next(), start.next())
+        {
+            file.format = FileFormat::Json;
+        }
+        Ok(Self {
+            parts: vec![SplitSlice {
+                files: vec![file],
+                rows: 0..u64::MAX,
+                needed: Vec::new(),
+            }],
+        })
+    }
+
+    /// The files that are in a local folder.
+    pub fn local_files(&self) -> impl Iterator<Item = &Path> {
+        let files = self.parts.iter().flat_map(|part| &part.files);
+        files.filter_map(|file| match &file.location {
+            FileLocation::Disk(path) => Some(path.as_path()),
+            _ => None,
+        })
     }
 
     fn resolve_with(hub: &Hub, spec: &SourceSpec) -> Result<Self> {
@@ -164,7 +197,7 @@ impl DataSource {
     /// A hash of the files' names, and of their sizes or their commit on the Hub. No file is read.
     pub fn listing_hash(&self) -> u64 {
         let describe = |file: &DataFile| match &file.location {
-            FileLocation::Disk(path) => format!(
+            FileLocation::Disk(path) | FileLocation::Piped(path) => format!(
                 "{} {:?}",
                 file.name,
                 path.metadata().map(|it| it.len()).ok()

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::Tokenizer;
 use crate::chat::{Conversation, Message};
 use crate::image::{ImageLayout, ImageSource, Processor, Prompt, SpecialTokens, attach_images};
+use crate::limits::PromptTooLong;
 
 impl Tokenizer {
     /// The model's processor, or `None` if it reads no images.
@@ -29,18 +30,49 @@ impl Tokenizer {
         self.has_chat_template() && !self.has_prefix()
     }
 
-    fn has_prefix(&self) -> bool {
+    pub(crate) fn has_prefix(&self) -> bool {
         matches!(self.processor(), Ok(Some(processor)) if processor.has_prefix())
     }
 
     /// Like [`Self::text_prompt`], with the images in `files` laid out as in training.
     pub fn text_prompt_about(&self, text: &str, files: &[PathBuf]) -> Result<Prompt> {
-        if files.is_empty() && !self.has_prefix() {
-            return Ok(self.text_prompt(text)?.into());
+        self.prompt_about(
+            self.text_ids(text, files.len())?,
+            sources(files),
+            usize::MAX,
+        )
+    }
+
+    /// The ids of a plain prompt, with one placeholder for each of its `images`.
+    pub(crate) fn text_ids(&self, text: &str, images: usize) -> Result<Vec<u32>> {
+        match images == 0 && !self.has_prefix() {
+            true => self.text_prompt(text),
+            false => self.encode(&self.layout()?.prompt_text(text, images)?),
         }
-        let layout = self.layout()?;
-        let ids = self.encode(&layout.prompt_text(text, files.len())?)?;
-        prompt_about(ids, files, &layout)
+    }
+
+    /// The ids from which the model writes the next reply, with one placeholder for each image.
+    pub(crate) fn conversation_ids(&self, conversation: Conversation) -> Result<Vec<u32>> {
+        let layout = (conversation.images > 0).then(|| self.layout());
+        let layout = layout.transpose()?;
+        let chat = self.template(&conversation)?.prompt(conversation)?;
+        self.encode_chat(&match layout {
+            Some(layout) => chat.with_images(&layout, &mut []),
+            None => chat,
+        })
+    }
+
+    /// Puts any `images` at their placeholders in `ids`.
+    pub(crate) fn prompt_about(
+        &self,
+        ids: Vec<u32>,
+        images: Vec<ImageSource>,
+        context: usize,
+    ) -> Result<Prompt> {
+        match images.is_empty() {
+            true => Ok(ids.into()),
+            false => prompt_within(ids, images, &self.layout()?, context),
+        }
     }
 
     /// Like [`Self::chat_prompt`], for a chat in which each message may come with image files.
@@ -56,10 +88,8 @@ impl Tokenizer {
         if conversation.images == 0 {
             return Ok(self.chat_prompt(&messages)?.into());
         }
-        let layout = self.layout()?;
-        let chat = self.template(&conversation)?.prompt(conversation)?;
-        let ids = self.encode_chat(&chat.with_images(&layout, &mut []))?;
-        prompt_about(ids, &files.concat(), &layout)
+        let ids = self.conversation_ids(conversation)?;
+        self.prompt_about(ids, sources(&files.concat()), usize::MAX)
     }
 
     /// The text of a prompt, with one placeholder in place of each image's run of them.
@@ -83,15 +113,25 @@ impl Tokenizer {
     }
 }
 
-fn prompt_about(ids: Vec<u32>, files: &[PathBuf], layout: &ImageLayout) -> Result<Prompt> {
-    layout.check_placeholders(&ids, files.len())?;
-    let mut images: Vec<_> = files.iter().cloned().map(ImageSource::File).collect();
+fn sources(files: &[PathBuf]) -> Vec<ImageSource> {
+    files.iter().cloned().map(ImageSource::File).collect()
+}
+
+/// Puts `images` at their placeholders in `ids`. They are decoded only if the prompt fits `context`.
+pub(super) fn prompt_within(
+    ids: Vec<u32>,
+    mut images: Vec<ImageSource>,
+    layout: &ImageLayout,
+    context: usize,
+) -> Result<Prompt> {
+    layout.check_placeholders(&ids, images.len())?;
     let mut tilings = Vec::new();
     for image in &mut images {
         let checked = image.check(|path| Ok(path.into()), layout.processor, false)?;
         tilings.extend(checked.tilings);
     }
     let (tokens, placed) = layout.place(ids.into_iter().map(|id| (id, false)), tilings)?;
+    PromptTooLong::check(tokens.len(), context, "tokens")?;
     let ids = tokens.iter().map(|token| token.0).collect();
     attach_images(layout.processor, ids, &images, &placed, tokens.len())
 }

@@ -9,6 +9,7 @@ mod images;
 mod load;
 mod markers;
 mod plain;
+mod request;
 mod split_points;
 mod stream;
 #[cfg(test)]
@@ -29,7 +30,9 @@ pub use additions::TokenizerAdditions;
 pub use class::{QWEN_WORDS, QWEN3_5_WORDS};
 use config::TokenizerConfig;
 pub use encoder::{Encoder, Token};
+pub use request::check_bytes;
 use split_points::SplitPoints;
+pub use stream::DecodeStream;
 pub use trainer::TokenizerTrainer;
 
 /// Turns text and chats into token ids, and ids back into text.
@@ -55,6 +58,12 @@ pub struct Tokenizer {
     split_points: OnceLock<SplitPoints>,
     /// The [`TokenizerTrainer::fingerprint`], if this run trained the tokenizer.
     training_fingerprint: Option<String>,
+}
+
+impl AsRef<tokenizers::Tokenizer> for Tokenizer {
+    fn as_ref(&self) -> &tokenizers::Tokenizer {
+        &self.inner
+    }
 }
 
 impl Tokenizer {
@@ -108,7 +117,8 @@ impl Tokenizer {
     /// A function that takes ids one at a time and returns the text that each completes, which is
     /// empty in the middle of a character.
     pub fn decode_stream(&self) -> impl FnMut(u32) -> Result<String> {
-        stream::decode(&self.inner)
+        let mut stream = DecodeStream::default();
+        move |id| stream.step(self, id)
     }
 
     /// The ids from which the model continues `text`: BOS, if the model has one, and the text.

@@ -1,0 +1,375 @@
+//! Reads a row as a prompt, in the row formats of training but with no need of an answer.
+//!
+//! The row's answer is replaced by one that the caller gives, and the row is then read by the code
+//! that reads training rows. That is what keeps the two prompts the same.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::cells::{RowCells, messages_in};
+use super::mapping::ColumnMapping;
+use super::reader::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, alpaca, tokens};
+use super::record::Record;
+use super::row_format::RowFormat;
+use super::{ignored_columns, image_column};
+use crate::chat::{role_of, turn};
+use crate::image::ImageSource;
+use crate::row::{Fields, Row, cell, columns};
+use crate::settings::DataSettings;
+use crate::tokenizer::Tokenizer;
+
+/// The keys of `dataset_columns` that make a row's answer.
+const ANSWERS: [&str; 6] = [
+    "completion",
+    "output",
+    "suffix",
+    "multiple_choice_answer",
+    "answers",
+    "labels",
+];
+
+/// The row formats in order of precedence. Text is last, because a `text` column beside another
+/// format's columns is usually the whole example, answer included.
+const FORMATS: [RowFormat; 9] = [
+    RowFormat::Tokens,
+    RowFormat::Messages("messages"),
+    RowFormat::Messages("conversations"),
+    RowFormat::Completion,
+    RowFormat::Prefix,
+    RowFormat::Question("answer"),
+    RowFormat::Alpaca,
+    RowFormat::Messages("contents"),
+    RowFormat::Text,
+];
+
+/// The value of `dataset_columns`.
+pub type ColumnSources = BTreeMap<String, String>;
+
+/// What a prompt that is plain text becomes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum TextPrompt {
+    /// The text is continued as it is.
+    #[default]
+    Unchanged,
+    /// The text is a user's message.
+    UserTurn,
+    /// The text goes between Alpaca's headings.
+    Alpaca,
+}
+
+/// How the rows of a file become prompts.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PromptRules {
+    /// The column mappings that the model was trained with. The first that fits the rows applies.
+    pub mappings: Vec<ColumnSources>,
+    /// A system message, in place of the rows' `system` column.
+    pub system: Option<String>,
+    /// Whether the model may have been trained on rows that are plain text, and not chats.
+    pub may_be_plain: bool,
+}
+
+impl PromptRules {
+    /// The rules for a prompt that is given whole, so that only its answer is mapped.
+    pub fn for_answers_only(&self) -> Self {
+        let mut mappings = self.mappings.clone();
+        for mapping in &mut mappings {
+            mapping.retain(|target, _| cell::is_among(&ANSWERS, target));
+        }
+        Self {
+            mappings,
+            ..Self::default()
+        }
+    }
+
+    /// The columns that the prompts are made from, which help to find a CSV file's header.
+    pub fn columns(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for sources in &self.mappings {
+            names.extend(ColumnMapping::new(sources, None, None)?.inputs().cloned());
+        }
+        Ok(names)
+    }
+}
+
+/// Reads the rows of one file as prompts.
+pub struct PromptReader {
+    mapping: ColumnMapping,
+    /// The column that the lines of a text file stand for.
+    line_column: Option<String>,
+    /// The text that the mapping puts before and after an answer.
+    answer_frame: [String; 2],
+    text_field: String,
+    text_prompt: TextPrompt,
+    system: Option<String>,
+    may_be_plain: bool,
+    /// The text before a reply, if the rows are chats that are already rendered.
+    reply_marker: Option<String>,
+    image_columns: Vec<String>,
+    reads_images: bool,
+    task_prefix: &'static str,
+}
+
+impl PromptReader {
+    /// `reply_marker` is what the chat template writes between a user's message and the reply.
+    pub fn new(
+        first: &Row,
+        rules: &PromptRules,
+        settings: &DataSettings,
+        (text_prompt, reply_marker): (TextPrompt, Option<String>),
+        tokenizer: &Tokenizer,
+    ) -> Result<Self> {
+        ignored_columns::check_not_by_column(&first.fields)?;
+        let (mapping, answer_frame, line_column) = choose_mapping(&first.fields, rules, settings)?;
+        let reads_images = !matches!(tokenizer.processor(), Ok(None));
+        let processor = tokenizer.processor().ok().flatten();
+        let maps_text = mapping.targets().any(|target| target == "text");
+        let mut reader = Self {
+            mapping,
+            line_column,
+            answer_frame,
+            text_field: match maps_text || first.fields.keys().eq(["text"]) {
+                true => "text".into(),
+                false => settings.dataset_text_field.clone(),
+            },
+            text_prompt,
+            system: rules.system.clone(),
+            may_be_plain: rules.may_be_plain,
+            reply_marker: None,
+            image_columns: Vec::new(),
+            reads_images,
+            task_prefix: processor.map_or("", |processor| processor.task_prefix()),
+        };
+        // A first row that the mapping fails on is reported when it is read, like any other.
+        let mut fields = first.fields.clone();
+        reader.map(&mut fields).ok();
+        let is_metadata = first.origin.is_in_metadata_file();
+        reader.image_columns =
+            image_column::choose(&fields, &reader.mapping, is_metadata, reads_images)?;
+        let is_rendered = |marker: &String| {
+            let texts = ["prompt", &reader.text_field].map(|name| get(&fields, name)?.as_str());
+            rules.may_be_plain && texts.iter().flatten().any(|text| text.contains(marker))
+        };
+        reader.reply_marker = reply_marker.filter(is_rendered);
+        Ok(reader)
+    }
+
+    /// An answer as the column mapping would have written it in training.
+    pub fn frame(&self, answer: &str) -> String {
+        let [before, after] = &self.answer_frame;
+        match answer.starts_with(before) && answer.ends_with(after) {
+            true => answer.into(),
+            false => format!("{before}{answer}{after}"),
+        }
+    }
+
+    /// The row as a training example whose answer is `answer`, and its images. In a chat, `answer`
+    /// is the last message, and in tokens it is left out.
+    pub fn read(&self, mut fields: Fields, answer: &str) -> Result<(Record, Vec<ImageSource>)> {
+        self.map(&mut fields)?;
+        let has_images = self.reads_images
+            && (self.image_columns.iter()).any(|name| get(&fields, name).is_some());
+        let format = self.format(&fields, has_images)?;
+        let mut row = RowCells {
+            fields,
+            mapping: &self.mapping,
+        };
+        let is_chat = matches!(format, RowFormat::Messages(_));
+        let mut images = row.images(&self.image_columns, is_chat || !has_images)?;
+        if let Some(system) = &self.system {
+            (row.fields).retain(|key, _| !cell::is_among(&["system", "system_instruction"], key));
+            row.fields.insert("system".into(), system.as_str().into());
+        } else if self.may_be_plain
+            && self.mapping.targets().next().is_some()
+            && !(images.is_empty() || is_chat || format == RowFormat::Alpaca)
+            && !get(&row.fields, "prompt").is_some_and(Value::is_array)
+        {
+            // Training gives a plain prompt about an image no system message.
+            row.fields.retain(|key, _| !cell::same_name(key, "system"));
+        }
+        let mut record = match format {
+            RowFormat::Tokens => tokens(&mut row, true, false),
+            RowFormat::Messages(column) => {
+                let messages = row.need(column, cell::list)?;
+                chat(&mut row, messages, answer)
+            }
+            RowFormat::Completion => {
+                match row.need("prompt", |side| Ok(messages_in(&side)?.unwrap_or(side)))? {
+                    Value::Array(messages) => chat(&mut row, messages, answer),
+                    side => {
+                        let text = cell::text(side).with_context(|| row.column("prompt"))?;
+                        self.text(&mut row, text, answer)
+                    }
+                }
+            }
+            RowFormat::Prefix => {
+                let text = row.need("prefix", cell::text)?;
+                self.text(&mut row, text, answer)
+            }
+            RowFormat::Question(_) => {
+                let text = self.task_prefix.to_owned() + &row.need("question", cell::text)?;
+                self.text(&mut row, text, answer)
+            }
+            RowFormat::Alpaca => {
+                let as_chat = self.text_prompt == TextPrompt::UserTurn;
+                alpaca(&mut row, Some(answer), as_chat, true)
+            }
+            RowFormat::Text => {
+                let text = row.need(&self.text_field, cell::text)?;
+                let text = self.without_reply(text);
+                self.text(&mut row, text, answer)
+            }
+        }?;
+        if let Record::Chat {
+            conversation,
+            prompt,
+        } = &mut record
+        {
+            *prompt = Some(conversation.messages.len() - 1);
+            images = image_column::all_in_chat(conversation, images)?;
+        }
+        if self.reads_images && images.is_empty() {
+            image_column::refuse_unnamed(&row.fields)?;
+        }
+        Ok((record, images))
+    }
+
+    fn map(&self, fields: &mut Fields) -> Result<()> {
+        if let Some(column) = &self.line_column
+            && let Some(line) = fields.shift_remove("text")
+        {
+            fields.insert(column.clone(), line);
+        }
+        self.mapping.apply(fields)
+    }
+
+    /// The first format whose prompt the row has, and that has the columns which the mapping makes.
+    fn format(&self, fields: &Fields, has_images: bool) -> Result<RowFormat> {
+        let prompt = |format: &RowFormat| get(fields, format.columns(&self.text_field).0[0]);
+        let fits = |format: &RowFormat| {
+            let (needed, optional) = format.columns(&self.text_field);
+            let is_read = |target: &str| {
+                [&needed[..], optional, &image_column::NAMES, &["system"]]
+                    .iter()
+                    .any(|names| names.contains(&target))
+            };
+            prompt(format).is_some()
+                && (has_images || !format.needs_images())
+                && self.mapping.targets().all(is_read)
+        };
+        let first = match () {
+            () if self.text_field != "text" => Some(RowFormat::Text),
+            () if get(fields, "completion").is_some() => Some(RowFormat::Completion),
+            () => None,
+        };
+        let fitting = Vec::from_iter(first.into_iter().chain(FORMATS).filter(fits));
+        let is_filled = |format: &&RowFormat| {
+            **format != RowFormat::Text && prompt(format).is_some_and(cell::is_filled)
+        };
+        let chosen = match fitting.first() {
+            Some(RowFormat::Text) => fitting.first(),
+            first => fitting.iter().find(is_filled).or(first),
+        };
+        chosen.copied().with_context(|| {
+            format!(
+                "cannot tell what the prompt is: {}. A row needs `prompt`, `messages`, \
+                 `instruction`, `{}`, or `question` beside `image`. Name your column, as in \
+                 dataset_columns='{{prompt: COLUMN}}'",
+                columns::list(fields),
+                self.text_field
+            )
+        })
+    }
+
+    /// A rendered chat or an Alpaca text, up to where its last reply starts.
+    fn without_reply(&self, mut text: String) -> String {
+        let marker = match self.text_prompt {
+            TextPrompt::Alpaca => Some(ALPACA_RESPONSE),
+            _ => self.reply_marker.as_deref(),
+        };
+        if let Some((_, reply)) = marker.and_then(|marker| text.rsplit_once(marker)) {
+            text.truncate(text.len() - reply.trim_start_matches('\n').len());
+        }
+        text
+    }
+
+    fn text(&self, row: &mut RowCells, prompt: String, answer: &str) -> Result<Record> {
+        match self.text_prompt {
+            TextPrompt::UserTurn if self.reply_marker.is_none() => {
+                chat(row, vec![turn("user", &prompt)], answer)
+            }
+            TextPrompt::Alpaca if !prompt.contains(ALPACA_INSTRUCTION) => {
+                (row.fields).retain(|key, _| cell::same_name(key, "system"));
+                row.fields.insert("instruction".into(), json!(prompt));
+                alpaca(row, Some(answer), false, true)
+            }
+            _ => Ok(Record::Completion {
+                prompt,
+                completion: answer.into(),
+            }),
+        }
+    }
+}
+
+fn get<'f>(fields: &'f Fields, name: &str) -> Option<&'f Value> {
+    let mut entries = fields.iter();
+    entries.find_map(|(key, value)| cell::same_name(key, name).then_some(value))
+}
+
+/// A chat in which `answer` takes the place of any replies that end `messages`.
+fn chat(row: &mut RowCells, mut messages: Vec<Value>, answer: &str) -> Result<Record> {
+    while (messages.pop_if(|last| role_of(last) == Some("assistant"))).is_some() {}
+    ensure!(!messages.is_empty(), "the chat has no message to answer");
+    row.chat(messages, vec![turn("assistant", answer)])
+}
+
+/// The mapping of the prompt's columns that fits the `first` row, the text that it puts around an
+/// answer, and the column that a text file's lines stand for.
+fn choose_mapping(
+    first: &Fields,
+    rules: &PromptRules,
+    settings: &DataSettings,
+) -> Result<(ColumnMapping, [String; 2], Option<String>)> {
+    let compile =
+        |sources: &ColumnSources| ColumnMapping::new(sources, None, settings.template_date);
+    let mut unfit = Vec::new();
+    for sources in &rules.mappings {
+        let [prompts, answers] = [false, true].map(|is_answer| {
+            let mut part = sources.clone();
+            part.retain(|target, _| cell::is_among(&ANSWERS, target) == is_answer);
+            compile(&part)
+        });
+        let (mapping, frame) = (prompts?, answers?.frame().unwrap_or_default());
+        let mut missing = mapping.columns();
+        let is_line = missing.len() == 1 && first.keys().eq(["text"]);
+        missing.retain(|name| get(first, name).is_none());
+        // A template may test for a column that only some rows have.
+        let renders = || mapping.check(first).is_ok() && mapping.apply(&mut first.clone()).is_ok();
+        if missing.is_empty() || is_line || renders() {
+            return Ok((mapping, frame, missing.pop().filter(|_| is_line)));
+        }
+        unfit.push((mapping, frame, missing));
+    }
+    // Where training only renamed its columns, rows that have the usual names lose nothing.
+    let has_usual_names = ["prompt", "messages", "instruction"]
+        .iter()
+        .any(|name| get(first, name).is_some());
+    let only_renames = |(mapping, _, missing): &(ColumnMapping, _, Vec<String>)| {
+        mapping.only_renames() && *missing == mapping.columns()
+    };
+    match unfit.first() {
+        Some((_, _, missing)) if !has_usual_names || !unfit.iter().all(only_renames) => bail!(
+            "the prompt is made from the column `{}`, but {}. Rename yours, or say how they make \
+             the prompt, as in dataset_columns='{{prompt: COLUMN}}'",
+            missing.join("` and `"),
+            columns::list(first)
+        ),
+        other => {
+            let frame = other.map(|(_, frame, _)| frame.clone());
+            let unmapped = compile(&ColumnSources::new())?;
+            Ok((unmapped, frame.unwrap_or_default(), None))
+        }
+    }
+}
