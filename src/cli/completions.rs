@@ -5,7 +5,7 @@ use clap::{Arg, Command, ValueHint, builder::PossibleValuesParser};
 use clap_complete::Shell;
 
 use super::settings::takes_settings;
-use super::{generate, help::all_keys, output::print};
+use super::{generation_settings, help::all_keys, output::print};
 use crate::config::{Description, Preset, Recipe};
 
 #[derive(clap::Args)]
@@ -58,8 +58,8 @@ fn with_recipes(command: Command) -> Command {
 
 /// Adds a flag for each setting that the command takes.
 fn with_settings(command: Command) -> Command {
-    if command.get_name() == "generate" {
-        let keys = all_keys().filter(|key| generate::SETTINGS.contains(&key.name));
+    if matches!(command.get_name(), "generate" | "serve") {
+        let keys = all_keys().filter(|key| generation_settings::KEYS.contains(&key.name));
         return command.args(keys.map(flag));
     }
     if !takes_settings(&command) {

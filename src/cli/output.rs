@@ -38,8 +38,12 @@ pub(super) fn print_data(text: impl Display) -> Result<()> {
 
 /// Prints a value as one line of JSON.
 pub(super) fn print_json(value: &impl Serialize) -> Result<()> {
-    let line = serde_json::to_string(value)? + "\n";
-    write(escape_controls_in_json(&line))
+    print_json_line(&serde_json::to_string(value)?)
+}
+
+/// Prints JSON text that has no line end in it.
+pub(super) fn print_json_line(json: &str) -> Result<()> {
+    write(format_args!("{}\n", escape_controls_in_json(json)))
 }
 
 /// Writes and flushes. If the pipe's reader has exited, as `head` does, returns [`BrokenPipe`].

@@ -3,10 +3,11 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{evaluation::EvalOptions, health, outcome};
+use super::{evaluation::EvalOptions, generate::Generation, health, outcome, output::print};
 use crate::{
     Outcome, Settings,
     launch::{self, StopSignal, Work},
+    serve::ServeConfig,
 };
 use ft_runtime::comm::World;
 
@@ -15,6 +16,8 @@ pub(super) enum RankWork {
     Train,
     CheckLinks,
     Eval(EvalOptions),
+    Serve(ServeConfig),
+    Generate(Box<Generation>),
 }
 
 impl Work for RankWork {
@@ -30,6 +33,13 @@ impl Work for RankWork {
             Self::Train => launch::train(settings, world, stop).map(Some),
             Self::CheckLinks => health::check_links(&settings, world).map(|()| None),
             Self::Eval(options) => options.run(settings, world).map(|()| None),
+            Self::Serve(config) => {
+                let announce = |url: &str| print(format_args!("{url}\n"));
+                config
+                    .serve(&settings, world, stop, announce)
+                    .map(|()| None)
+            }
+            Self::Generate(work) => work.run(&settings, world).map(|()| None),
         }
     }
 }

@@ -104,6 +104,15 @@ impl RunFolder {
         self.replicas
     }
 
+    /// The run's folder that a model's name is, or of which it is a checkpoint.
+    pub fn holding(name_or_path: &str) -> Option<PathBuf> {
+        let path = ft_config::expand_home(name_or_path).canonicalize().ok()?;
+        let is_checkpoint = path.file_name()?.to_str()?.starts_with(CHECKPOINT_PREFIX);
+        let mut folders = path.ancestors().take(1 + usize::from(is_checkpoint));
+        let run = folders.find(|folder| folder.join(Self::SETTINGS).is_file());
+        run.map(Path::to_path_buf)
+    }
+
     /// Reads the settings of the run in a local folder. Relative paths are resolved against the
     /// run's working directory, if they still exist there.
     pub fn settings_of(folder: &Path) -> Result<Settings> {

@@ -1,0 +1,140 @@
+//! Finds how a model is to be prompted: as its run was trained, unless the command line says otherwise.
+
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{PromptFormat, RunFolder};
+use crate::config::Settings;
+use crate::generate::ServedModel;
+use ft_config::BadConfig;
+use ft_data::source::Row;
+use ft_data::{ColumnSources, PromptRules, Prompter, TextPrompt};
+
+/// The settings that say how the rows of `--input` are read.
+pub(crate) const DATA_KEYS: &[&str] = &[
+    "dataset_columns",
+    "dataset_text_field",
+    "dataset_config",
+    "dataset_revision",
+    "dataset_test_split",
+    "skip_bad_rows",
+    "template_date",
+    "max_image_tokens",
+];
+
+/// How a user's text or a row becomes a prompt.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Prompting {
+    /// The format that `--raw` or `--chat` asks for.
+    pub format: Option<PromptFormat>,
+    pub rules: PromptRules,
+}
+
+impl Prompting {
+    /// Takes the column mappings, and the data keys that are not `given`, from the run that trained the
+    /// model. `input` names the data to answer, for which a mapping may be bundled.
+    pub fn follow_run(
+        &mut self,
+        settings: &mut Settings,
+        given: &[String],
+        input: Option<&str>,
+    ) -> Result<()> {
+        let is_given = |key: &str| given.iter().any(|it| it == key);
+        let run = RunFolder::holding(&settings.model_name_or_path);
+        let run = run.filter(|_| self.format != Some(PromptFormat::Plain));
+        let trained = run.map(|run| {
+            RunFolder::settings_of(&run)
+                .with_context(|| format!("cannot read how {} was trained", run.display()))
+        });
+        let mut mappings = Vec::new();
+        let names_columns = is_given("dataset_columns") || is_given("dataset_text_field");
+        if let Some(trained) = trained.transpose()? {
+            mappings = trained.data_config().column_mappings()?;
+            let makes = |target: &str| mappings.iter().any(|it| it.contains_key(target));
+            self.rules.may_be_plain =
+                !(trained.data.assistant_only_loss || makes("instruction") || makes("messages"));
+            if makes("text") && !names_columns && input.is_some() {
+                log::warn!(
+                    "the run was trained on whole texts, which do not say where an answer starts. To \
+                     prompt with less than a whole text, set dataset_columns='{{prompt: TEMPLATE}}'"
+                );
+            }
+            let data = &mut settings.data;
+            data.template_date = data.template_date.or(trained.data.template_date);
+            if !names_columns {
+                data.dataset_text_field = trained.data.dataset_text_field;
+            }
+        }
+        if names_columns {
+            // A system message that is the same for every row does not depend on the columns' names.
+            let system = mappings.first().and_then(|it| it.get_key_value("system"));
+            let system =
+                ColumnSources::from_iter(system.map(|(key, it)| (key.clone(), it.clone())));
+            let rules = PromptRules {
+                mappings: vec![system.clone()],
+                ..PromptRules::default()
+            };
+            let mut own = settings.data.dataset_columns.clone();
+            if rules.columns()?.is_empty() {
+                own = system.into_iter().chain(own).collect();
+            }
+            mappings = vec![own];
+        } else if mappings.iter().all(ColumnSources::is_empty) {
+            let mut config = settings.data_config();
+            config.data.dataset_name = input.map(String::from);
+            mappings = config.column_mappings()?;
+        }
+        if self.rules.system.is_some() {
+            (mappings.iter_mut()).for_each(|mapping| drop(mapping.remove("system")));
+        }
+        self.rules.mappings = mappings;
+        Ok(())
+    }
+
+    /// The format that a flag asks for, or else the one that the model was trained on.
+    pub fn format_for(&self, model: &ServedModel) -> Result<PromptFormat> {
+        let (name, can_chat) = (&model.name, model.tokenizer.prompts_are_chats());
+        let format = match self.format {
+            Some(PromptFormat::Plain) => return Ok(PromptFormat::Plain),
+            Some(format) => format,
+            None => model.prompt_format()?,
+        };
+        let refusal = match (format, can_chat, self.rules.system.is_some()) {
+            (PromptFormat::Chat, false, _) => {
+                anyhow!("a chat needs a chat template, and {name} has none: add --raw")
+            }
+            (PromptFormat::Plain, false, true) => {
+                anyhow!("--system needs a chat template, and {name} has none")
+            }
+            (PromptFormat::Plain, true, true) => anyhow!(
+                "--system needs a chat, and {name} was trained on plain text: put the text in \
+                 the prompt, or add --chat"
+            ),
+            (PromptFormat::Plain | PromptFormat::Alpaca, true, _) => {
+                log::info!("Prompting {format}, as in training (see --chat)");
+                return Ok(format);
+            }
+            _ => return Ok(format),
+        };
+        Err(BadConfig::mark(refusal))
+    }
+
+    /// The builder of the prompts for the rows that start with `first`.
+    pub(super) fn prompter<'m>(
+        &self,
+        first: &Row,
+        settings: &Settings,
+        model: &'m ServedModel,
+    ) -> Result<Prompter<'m>> {
+        let tokenizer = &model.tokenizer;
+        let style = match self.format_for(model)? {
+            PromptFormat::Plain => (TextPrompt::Unchanged, None),
+            PromptFormat::Alpaca => (TextPrompt::Alpaca, None),
+            PromptFormat::Chat => (TextPrompt::UserTurn, PromptFormat::reply_marker(tokenizer)),
+        };
+        let data = &settings.data;
+        Prompter::new(first, &self.rules, data, style, tokenizer, model.context())
+            .with_context(|| first.origin.clone())
+            .map_err(BadConfig::mark)
+    }
+}
