@@ -10,6 +10,20 @@
 //! The keys are those of `ft train`, and each is a field of [`Settings`]. Running the same settings
 //! again resumes an unfinished run, and leaves a finished one as it is.
 //!
+//! A generator answers many [`Request`]s together:
+//!
+//! ```no_run
+//! use ft::{Generator, Request, SamplingParams};
+//!
+//! let mut generator = Generator::open("runs/example")?;
+//! let prompts = [generator.prompt("9 March 1987")?, generator.prompt("1 May 2004")?];
+//! let requests = prompts.map(|prompt| Request::new(prompt, SamplingParams::greedy(16)));
+//! for answer in generator.generate_all(requests)? {
+//!     println!("{}", answer.text);
+//! }
+//! # anyhow::Ok(())
+//! ```
+//!
 //! An [`Evaluator`] measures a model or a run's result:
 //!
 //! ```no_run
@@ -51,7 +65,9 @@ mod launch;
 mod load;
 pub mod objectives;
 mod plan;
+mod predict;
 pub mod report;
+mod serve;
 #[cfg(test)]
 mod test_support;
 mod train;
@@ -66,7 +82,7 @@ pub use {
     eval::{Answer, Evaluation, Evaluator, ExactMatch},
     export::TrainedModel,
     ft_data::{Message, Prompt, Rows, Tokenizer},
-    generate::{Decoding, Generator, Sampling},
-    report::{EvalRow, Sample, StopShare, TrainRow, log_to_stderr},
+    generate::{Completion, Decoding, FinishReason, Generator, Request, RequestId, Sampling, SamplingParams, TokenLogprob},
+    report::{ClassScore, ConfusionMatrix, EvalRow, Sample, StopShare, TrainRow, log_to_stderr},
     train::{Interrupted, Outcome, Trainer},
 };

@@ -246,6 +246,16 @@ impl Engine {
         Ok(program)
     }
 
+    /// Unloads every program if there are more than `most`. They are compiled again as they are needed.
+    /// No program may have been compiled on the backend by others since the engine's first.
+    pub fn limit_programs(&mut self, most: usize) -> Result<()> {
+        if self.programs.len() > most {
+            self.backend.unload_from(self.programs[0].3)?;
+            self.programs.clear();
+        }
+        Ok(())
+    }
+
     /// Launches a program. On an accelerator it may still be running when this returns.
     pub fn run(&mut self, program: Program, feeds: &Feeds) -> Result<Vec<Tensor>> {
         match &mut self.profile {

@@ -5,7 +5,7 @@
 
 use std::{mem, ops::Range};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,9 @@ use super::{
 };
 use crate::engine::Engine;
 use ft_data::{Image, Prompt};
+
+/// A server would otherwise keep a program for each mix of tokens and image patches that it has met.
+const MAX_PROGRAMS: usize = 256;
 
 /// What a replica must do before its next step.
 #[derive(Default, Serialize, Deserialize)]
@@ -64,14 +67,14 @@ impl Dispatcher {
 
     /// Has every rank step, and returns the new parts of all replicas' answers.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Completion)>> {
-        anyhow::ensure!(!self.is_mid_step, "an earlier step of the generator failed");
+        ensure!(!self.is_mid_step, "an earlier step of the generator failed");
         self.is_mid_step = true;
         let orders = Vec::from_iter(self.orders.iter_mut().map(mem::take));
         for rank in self.others() {
             let message = serde_json::to_vec(&Some(&orders[self.replica_of(rank)]))?;
             self.engine.world.send(rank, &message);
         }
-        let mut parts = self.generation.step(&mut self.engine)?.unwrap_or_default();
+        let mut parts = self.step_own()?;
         for rank in self.others().filter(|&rank| self.reports(rank)) {
             let message = self.engine.world.receive(rank)?;
             parts.append(&mut serde_json::from_slice(&message)?);
@@ -93,11 +96,16 @@ impl Dispatcher {
                 self.generation.add(&self.engine, id, request.try_into()?);
             }
             (orders.cancelled.into_iter()).for_each(|id| self.generation.cancel(id));
-            let parts = self.generation.step(&mut self.engine)?.unwrap_or_default();
+            let parts = self.step_own()?;
             if self.reports(world.rank()) {
                 world.send(world.leader(), &serde_json::to_vec(&parts)?);
             }
         }
+    }
+
+    fn step_own(&mut self) -> Result<Vec<(RequestId, Completion)>> {
+        self.engine.limit_programs(MAX_PROGRAMS)?;
+        Ok(self.generation.step(&mut self.engine)?.unwrap_or_default())
     }
 
     /// Every rank but the leader.

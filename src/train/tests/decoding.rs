@@ -198,6 +198,15 @@ fn an_answer_goes_on_unchanged_when_the_cache_grows() {
 }
 
 #[test]
+fn programs_that_were_unloaded_are_compiled_again() {
+    let mut engine = engine("llama", BACKENDS[0]);
+    for length in [40, 9, 40] {
+        assert_all_follow(&mut engine, &[greedy(&tokens(1, length), 3)]);
+        engine.limit_programs(2).unwrap();
+    }
+}
+
+#[test]
 fn draws_depend_on_the_seed_and_not_on_other_requests() {
     let request = |seed| {
         let mut request = greedy(&tokens(1, 9), 12);

@@ -159,6 +159,11 @@ pub trait Backend: Send {
 
     fn compile(&mut self, graph: Graph) -> Result<Program>;
 
+    /// Says that `first`, and every program that was compiled after it, will not run again.
+    fn unload_from(&mut self, _first: Program) -> Result<()> {
+        Ok(())
+    }
+
     /// Runs a program, applies its state updates and returns its outputs.
     fn run(&mut self, program: Program, feeds: &Feeds, probe: Probe) -> Result<Vec<Tensor>>;
 

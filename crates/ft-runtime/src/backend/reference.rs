@@ -127,6 +127,11 @@ impl Backend for Reference {
         Ok(Program(self.programs.len() - 1))
     }
 
+    fn unload_from(&mut self, first: Program) -> Result<()> {
+        self.programs.truncate(first.0);
+        Ok(())
+    }
+
     fn run(&mut self, program: Program, feeds: &Feeds, mut probe: Probe) -> Result<Vec<Tensor>> {
         let graph = &self.programs[program.0];
         let mut values: HashMap<Value, Tensor> = HashMap::new();

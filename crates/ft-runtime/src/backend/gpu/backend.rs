@@ -344,6 +344,13 @@ impl<D: Driver> Backend for Gpu<D> {
         Ok(Program(self.programs.len() - 1))
     }
 
+    fn unload_from(&mut self, first: Program) -> Result<()> {
+        self.driver.finish()?;
+        self.bound.retain(|form, _| form.program < first.0);
+        self.programs.truncate(first.0);
+        Ok(())
+    }
+
     fn run(&mut self, program: Program, feeds: &Feeds, probe: Probe) -> Result<Vec<Tensor>> {
         let CompiledProgram { executable, spans } = &self.programs[program.0];
         let masks = match self.uses_cudnn {
