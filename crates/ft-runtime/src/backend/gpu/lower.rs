@@ -14,8 +14,9 @@ use crate::kernels::cuda::{
     elementwise::{self, Assignment, PrimitiveKind},
     gated_delta_rule,
     linear_cross_entropy::{self, HeadGradients},
-    norm, optimizer, quantized_matmul,
+    norm, optimizer, paged_attention, quantized_matmul,
     rows::{self, Accumulator, IndexedRows},
+    sample,
 };
 use ft_graph::{
     Backward, Binary, Compare, Composite, Graph, Node, Op, Primitive, Reduce, Shape, Unary,
@@ -219,6 +220,13 @@ impl PlacedNode<'_> {
                 elementwise::activation(steps, function, x, y[0], &[])
             }
             Composite::Attention(_) => attention::forward(steps, self.attention()?.0),
+            Composite::PagedAttention(op) if op.0.head_dim > MAX_HEAD_DIM => return None,
+            Composite::PagedAttention(op) => {
+                paged_attention::forward(steps, op, *x.first_chunk()?, y[0])
+            }
+            Composite::Sample(op) => {
+                sample::sample(steps, op, *x.first_chunk()?, *y.first_chunk()?)
+            }
             Composite::LinearCrossEntropy(op) => {
                 let head = head(op, x, steps);
                 linear_cross_entropy::loss(steps, head, None, [y[0], y[1]]);
@@ -279,7 +287,6 @@ impl PlacedNode<'_> {
                     .for_each(|(&old, &new)| elementwise::copy(steps, old, new));
                 blockwise::adamw_8bit(steps, op, StepOperands::of(&[y, &x[y.len()..]].concat()));
             }
-            Composite::PagedAttention(_) | Composite::Sample(_) => return None,
             // The executable lowers AdamW's updates, many tensors to a launch.
             Composite::AdamW(_) => return None,
             Composite::CausalConv(op) => recurrent::conv_forward(steps, op, x, y),

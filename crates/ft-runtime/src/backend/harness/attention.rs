@@ -7,7 +7,7 @@ use super::trial::Trial;
 use ft_graph::{Primitive, Value, ops::Attention, passes::context_chunks};
 
 /// A random attention op, with the widths of its queries and of its keys.
-fn attention_op(t: &mut Trial, most_heads: usize) -> (Attention, usize, usize) {
+pub fn attention_op(t: &mut Trial, most_heads: usize) -> (Attention, usize, usize) {
     let (head_dim, window) = (t.pick(&[6, 16, 22, 64, 72, 128, 256]), t.size(1..=300));
     let op = Attention {
         head_dim,

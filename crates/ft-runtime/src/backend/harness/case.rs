@@ -118,10 +118,13 @@ pub(super) fn run(
 
 fn relative_error(expected: &Tensor, found: &Tensor) -> Result<f32> {
     let elements = |tensor: &Tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>();
+    let is_index = expected.dtype() == DType::U32;
     let (expected, found) = (elements(expected)?, elements(found)?);
     // Inputs are of order one, so a much smaller result comes from cancellation and cannot be
     // expected to have a small relative error.
     let size = expected.iter().fold(0.25, |size: f32, x| size.max(x.abs()));
+    // A neighbouring token is as wrong as any other.
+    let size = if is_index { 1.0 } else { size };
     let errors = expected
         .iter()
         .zip(&found)

@@ -7,6 +7,7 @@ use rand::{Rng, seq::SliceRandom};
 use super::{
     Case,
     attention::{attention, context_parallel_attention, kv_cache_attention},
+    generation::{paged_attention, sample},
     quantized::{adamw_8bit, blockwise_matmul, int8_matmul},
     recurrent::{cached_causal_conv, cached_gated_delta_rule, causal_conv, gated_delta_rule},
     trial::Trial,
@@ -29,6 +30,8 @@ pub const ALL: &[Case] = &[
     Case::new("attention", attention),
     Case::new("KV cache attention", kv_cache_attention),
     Case::new("context-parallel attention", context_parallel_attention),
+    Case::new("paged attention", paged_attention),
+    Case::new("sampling", sample),
     Case::new("causal convolution", causal_conv),
     Case::new("cached causal convolution", cached_causal_conv),
     Case::new("gated delta rule", gated_delta_rule),

@@ -4,7 +4,7 @@
 use anyhow::Result;
 use candle_core::DType;
 
-use super::{Case, attention::attend_to_examples, trial::Trial};
+use super::{Case, attention::attend_to_examples, generation::attend_to_pages, trial::Trial};
 use ft_graph::{
     Dot, Primitive, Reduce, Shape, Unary, Value,
     ops::{Activation, Attention, EmbeddingLookup, Glu, RmsNorm, Rope},
@@ -16,6 +16,8 @@ pub const ALL: &[Case] = &[
     Case::new("wide attention", wide_attention),
     Case::new("decoding", |t| decoding(t, [128, 256, 64, 72])),
     Case::new("wide decoding", |t| decoding(t, WIDE_HEADS)),
+    Case::new("paged prefill", paged_prefill),
+    Case::new("paged decoding", paged_decoding),
     Case::new("RMSNorm + RoPE", norm_and_rope),
     Case::new("RMSNorm + residual", norm_and_residual),
     Case::new("merged projections", projections),
@@ -103,6 +105,27 @@ fn packed_attention(t: &mut Trial, op: Attention, lengths: &[usize]) -> Result<(
         lengths,
     )?;
     t.compare_all(&outputs, &inputs)
+}
+
+/// Two prefill chunks with a decode step between them, at a head size for each tiled kernel.
+fn paged_prefill(t: &mut Trial) -> Result<()> {
+    let op = attention_op(t, &[128, 328, 56, 256, 512, 72]);
+    let sequences = [
+        [t.size(0..=40), 12],
+        [30, 1],
+        [t.size(0..=150), t.size(100..=130)],
+    ];
+    attend_to_pages(t, op, [2 * op.head_dim, op.head_dim], &sequences, 3)
+}
+
+/// So few decode steps that their keys are split among blocks, some of which get none.
+fn paged_decoding(t: &mut Trial) -> Result<()> {
+    let (op, group) = (
+        attention_op(t, &[128, 512, 64, 264]),
+        t.in_turn(&[5, 3, 8, 1]),
+    );
+    let sequences = [[t.size(520..=1100), 1], [0, 1]];
+    attend_to_pages(t, op, [group * op.head_dim, op.head_dim], &sequences, 0)
 }
 
 /// A decode step: one new token for each of two sequences.

@@ -58,7 +58,7 @@ impl Trial {
         let (least, most) = (*range.start(), *range.end());
         let any = self.random.random_range(range);
         let (edge, tiny) = (any.next_multiple_of(16), least + any % 5);
-        self.pick(&[any, any, tiny, edge - 1, edge, edge + 1])
+        self.pick(&[any, any, tiny, edge.saturating_sub(1), edge, edge + 1])
             .clamp(least, most)
     }
 

@@ -3,10 +3,10 @@
 use std::fs;
 
 use super::*;
-use crate::backend::{Reference, harness};
+use crate::backend::{Reference, generation_tests, harness};
 use ft_graph::{
     Builder, CollectiveKind, Primitive, Reduce, Shape, Unary,
-    ops::{AdamW, Attention, GatedDeltaRule, LinearCrossEntropy},
+    ops::{AdamW, Attention, GatedDeltaRule, LinearCrossEntropy, PagedAttention},
     passes::{Variable, differentiate, recompute},
 };
 
@@ -31,6 +31,12 @@ fn every_op_matches_the_reference() {
             }
         }
     }
+}
+
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn generation_matches_the_reference() {
+    generation_tests::check_generation(&mut alone(&PjrtOptions::default())).unwrap();
 }
 
 /// The temporary memory that XLA needs for an op and its backward pass.
@@ -74,6 +80,41 @@ fn attention_takes_memory_linear_in_the_length() {
     // The full f32 score matrix of just one of the eight heads would be twice this limit.
     assert!(whole < 8192 * 8192 * 2, "{whole}");
     assert!(whole < half * 21 / 10, "{half}, then {whole}");
+}
+
+/// One layer has no stack, and several share a loop.
+#[test]
+#[ignore = "needs XLA's CPU plugin"]
+fn a_step_of_generation_copies_neither_a_cache_nor_its_listed_rows() {
+    let op = PagedAttention(Attention {
+        head_dim: 64,
+        scale: 0.125,
+        soft_cap: None,
+        window: Some(512),
+    });
+    let (tokens, keys) = (256, 1 << 16);
+    let cache = Shape::new(DType::F32, [keys + 1, 128]);
+    for layers in [1, 3] {
+        let mut g = Builder::default();
+        let mut x = g.feed("x", Shape::new(DType::F32, [tokens, 128]));
+        let slots = g.feed("slots", Shape::new(DType::U32, [tokens]));
+        let spans = g.feed("spans", Shape::new(DType::U32, [tokens, 3]));
+        let key_rows = g.feed("key_rows", Shape::new(DType::U32, [keys]));
+        for layer in 0..layers {
+            x = g.block(layer, |g| {
+                let [k, v] = ["keys", "values"].map(|kind| {
+                    let old = g.state(&format!("layers.{layer}.{kind}"), cache.clone());
+                    let new = g.primitive(Primitive::Scatter, &[old, slots, x]);
+                    g.update(old, new);
+                    new
+                });
+                g.apply(op, &[x, k, v, spans, key_rows])
+            });
+        }
+        g.graph.outputs = vec![x];
+        let bytes = figures(g).temporary_bytes;
+        assert!(bytes < cache.bytes() / 8, "{bytes} with {layers} layers");
+    }
 }
 
 /// How many ops of this name a graph's StableHLO has.

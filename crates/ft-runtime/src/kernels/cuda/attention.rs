@@ -18,7 +18,7 @@ pub const MAX_HEAD_DIM: usize = 512;
 const MAX_DECODE_QUERIES: usize = 64;
 /// The blocks for each multiprocessor that the kernels of dk and dv should have. A causal mask gives
 /// blocks unequal work, and it takes several to even that out.
-const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
+pub(super) const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 /// The most blocks among which a GQA group's query heads are split. Each writes a term in f32.
 const MAX_SPLITS: usize = 8;
 
@@ -44,8 +44,16 @@ impl Attention {
     }
 }
 
+/// The further arguments of the kernels that read a paged KV cache. `attention.cuh` describes them.
+#[derive(Clone, Copy)]
+pub(super) struct Paging {
+    pub key_rows: View,
+    pub splits: usize,
+    pub prefill_reach: usize,
+}
+
 /// The kernel without tensor cores, for heads of this size.
-fn by_row(op: ops::Attention, aligned_bf16: bool) -> KernelModule {
+pub(super) fn by_row(op: ops::Attention, aligned_bf16: bool) -> KernelModule {
     KernelModule::AttentionRows {
         aligned_bf16,
         vectors: op.head_dim.div_ceil(256),
@@ -56,7 +64,7 @@ fn by_row(op: ops::Attention, aligned_bf16: bool) -> KernelModule {
 pub fn forward(steps: &mut Steps, attention: Attention) {
     let (op, queries, heads) = (attention.op, attention.q.rows, attention.lse.columns);
     let aligned_bf16 = attention.is_aligned_bf16(None);
-    let arguments = prepare_mask(steps, attention, None, None);
+    let arguments = prepare_mask(steps, attention, None, None, None);
     let is_decoding = queries <= MAX_DECODE_QUERIES && attention.k.rows > queries;
     let (kernel, grid, bytes) = match Tiling::new(steps.chip, op.head_dim) {
         _ if is_decoding || !aligned_bf16 => (
@@ -91,7 +99,7 @@ pub fn backward(steps: &mut Steps, attention: Attention, gradients: [View; 4]) {
         false => 1,
     };
     let terms = (splits > 1).then(|| steps.scratch(DType::F32, 2 * splits * k.rows, k.columns));
-    let arguments = prepare_mask(steps, attention, Some(gradients), terms);
+    let arguments = prepare_mask(steps, attention, Some(gradients), terms, None);
     let by_keys = [kv_heads * splits, key_tiles];
     let (module, bytes, launches) = match tiling {
         _ if !aligned_bf16 => (
@@ -153,11 +161,12 @@ fn splits(chip: &GpuProperties, group: usize, blocks: usize) -> usize {
 
 /// Launches the kernel that turns the spans and the sliding window into each query's range of keys. Returns
 /// the argument struct that all attention kernels share.
-fn prepare_mask(
+pub(super) fn prepare_mask(
     steps: &mut Steps,
     attention: Attention,
     gradients: Option<[View; 4]>,
     terms: Option<View>,
+    paging: Option<Paging>,
 ) -> KernelArguments {
     let Attention {
         op,
@@ -170,6 +179,7 @@ fn prepare_mask(
     } = attention;
     let (padded, heads) = (q.rows.next_multiple_of(128), lse.columns);
     let group = q.columns / k.columns;
+    let keys = paging.map_or(k.rows, |it| it.key_rows.elements());
     let ranges = steps.scratch(DType::U32, padded, 2);
     let tile_ranges = steps.scratch(DType::U32, padded / 64, 4);
     let query_stats = gradients.map(|_| steps.scratch(DType::F32, heads * padded, 2));
@@ -189,16 +199,21 @@ fn prepare_mask(
         pointer(tile_ranges),
         pointer(query_stats),
         pointer(terms),
+        pointer(paging.map(|it| it.key_rows)),
         q.rows,
         padded,
-        k.rows,
+        keys,
         heads,
         group,
-        terms.map_or(group, |terms| group * 2 * k.rows / terms.rows),
+        gradients
+            .and(terms)
+            .map_or(group, |terms| group * 2 * k.rows / terms.rows),
         op.head_dim,
-        op.window.map_or(k.rows, |window| window.min(k.rows)),
+        op.window.map_or(keys, |window| window.min(keys)),
         op.scale,
         op.soft_cap.unwrap_or(0.0),
+        paging.map_or(1, |it| it.splits),
+        paging.map_or(0, |it| it.prefill_reach),
     ];
     steps.launch(
         (

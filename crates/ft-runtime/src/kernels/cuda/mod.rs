@@ -28,8 +28,10 @@ pub mod norm;
 #[cfg(any(test, feature = "cuda"))]
 mod nvrtc;
 pub mod optimizer;
+pub mod paged_attention;
 pub mod quantized_matmul;
 pub mod rows;
+pub mod sample;
 #[cfg(feature = "cuda")]
 mod staging;
 mod step;

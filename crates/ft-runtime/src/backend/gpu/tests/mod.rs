@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor};
 
 use super::{executable::GpuExecutable, *};
 use crate::{
-    backend::{Backend, NonFinite, Probe, Reference, harness},
+    backend::{Backend, NonFinite, Probe, Reference, generation_tests, harness},
     kernels::cuda::{Driver, KernelModule, Step, emulator::Emulator},
 };
 use ft_graph::{Builder, Dot, Feeds, Graph, Shape, Unary, ops::AdamW, passes::fuse};
@@ -55,6 +55,12 @@ fn bf16_kernels_match_the_reference() {
     check(90, DType::BF16, |_| true);
 }
 
+#[test]
+#[ignore = "needs g++"]
+fn generation_matches_the_reference() {
+    generation_tests::check_generation(&mut gpu(90)).unwrap();
+}
+
 /// These generations use mma instead of wgmma, and keep one tile in flight where two do not fit.
 #[test]
 #[ignore = "needs g++"]
@@ -63,6 +69,7 @@ fn attention_matches_the_reference_on_other_generations() {
         .into_iter()
         .for_each(|capability| check(capability, DType::BF16, |name| name == "tiled attention"));
     check(100, DType::BF16, |name| name.starts_with("context"));
+    check(80, DType::BF16, |name| name == "paged prefill");
     // With the least shared memory, heads of 256 are wide too.
     check(89, DType::BF16, |name| name == "wide attention");
 }

@@ -75,19 +75,40 @@ pub struct Blockwise {
     keys: BlockedRows,
     /// The queries, and the start and end of the keys that each attends to.
     query_side: [Ssa; 3],
-    /// The keys and the values, padded to whole blocks and arranged by KV head.
+    /// The keys and the values, padded to whole blocks and arranged by KV head. A paged KV cache is left as
+    /// it is.
     key_side: [Ssa; 2],
+    /// The row of a paged KV cache that holds each key, padded to whole blocks.
+    key_rows: Option<Ssa>,
 }
 
 impl Blockwise {
-    pub fn new(f: &mut HloFunction, op: Attention, inputs: &[Ssa]) -> Result<Self> {
+    /// With `key_rows`, the keys and values are a paged KV cache, of which each block is gathered only when
+    /// it is visited. There is then no backward pass.
+    pub fn new(
+        f: &mut HloFunction,
+        op: Attention,
+        inputs: &[Ssa],
+        key_rows: Option<Ssa>,
+    ) -> Result<Self> {
         let (q, k) = (f.shape(inputs[0]), f.shape(inputs[1]));
         let heads = k.dims[1] / op.head_dim;
-        let [queries, keys] = [&q, &k].map(|shape| BlockedRows {
-            rows: shape.dims[0],
-            length: shape.dims[0].min(f.target.attention_block),
-            group: shape.dims[1] / k.dims[1],
-        });
+        let blocked = |rows: usize, most: usize, group| BlockedRows {
+            rows,
+            length: rows.min(most),
+            group,
+        };
+        let block = f.target.attention_block;
+        // Decode steps share no keys, so most of their scores in a block are masked. Short blocks waste less.
+        let query_block = key_rows.map_or(block, |_| block.div_ceil(4));
+        let queries = blocked(q.dims[0], query_block, q.dims[1] / k.dims[1]);
+        let keys = blocked(f.shape(key_rows.unwrap_or(inputs[1])).dims[0], block, 1);
+        let pad = |rows| {
+            compute(f, [rows], |g, [rows]| {
+                [g.resize(rows, 0, keys.blocks() * keys.length)]
+            })
+        };
+        let key_rows = key_rows.map(pad).transpose()?.map(|[rows]| rows);
         let inputs = std::array::from_fn(|at| inputs[at]);
         let [q_rows, first, end, k, v] = compute(f, inputs, |g, [q, k, v, spans]| {
             // A padding query gets an empty span, so it attends to nothing.
@@ -96,7 +117,8 @@ impl Blockwise {
                 let bound = g.broadcast(bound, &[queries.rows, queries.group]);
                 queries.by_head(g, bound, 1, padding as f64)
             });
-            let [k, v] = [k, v].map(|x| keys.by_head(g, x, heads, 0.0));
+            let [k, v] =
+                [k, v].map(|x| key_rows.map_or_else(|| keys.by_head(g, x, heads, 0.0), |_| x));
             [queries.by_head(g, q, heads, 0.0), first, end, k, v]
         })?;
         Ok(Self {
@@ -107,6 +129,7 @@ impl Blockwise {
             keys,
             query_side: [q_rows, first, end],
             key_side: [k, v],
+            key_rows,
         })
     }
 
@@ -242,7 +265,7 @@ impl Blockwise {
     ) -> Result<Vec<Ssa>> {
         let length = self.keys.length;
         let iteration = |f: &mut HloFunction, index: Ssa, carried: &[Ssa]| {
-            let [keys, values] = self.key_side.map(|x| self.keys.block(f, x, index));
+            let [keys, values] = self.key_block(f, index)?;
             let offset = f.with_number("multiply", index, length as f64);
             let [scores, masked] = compute(
                 f,
@@ -292,6 +315,24 @@ impl Blockwise {
             })
         })?;
         f.between(bounds, carried, iteration)
+    }
+
+    /// The block of keys and the block of values with this index.
+    fn key_block(&self, f: &mut HloFunction, index: Ssa) -> Result<[Ssa; 2]> {
+        let Some(key_rows) = self.key_rows else {
+            return Ok(self.key_side.map(|x| self.keys.block(f, x, index)));
+        };
+        let ([k, v], rows) = (self.key_side, self.keys.length);
+        let (listed, block) = (
+            f.block(key_rows, 0, rows, index),
+            BlockedRows { rows, ..self.keys },
+        );
+        compute(f, [k, v, listed], |g, [k, v, listed]| {
+            [k, v].map(|cache| {
+                let gathered = g.primitive(Primitive::Gather, &[cache, listed]);
+                block.by_head(g, gathered, self.heads, 0.0)
+            })
+        })
     }
 
     /// Takes the gradient of the scores back through the soft cap and the scale, to that of `q kᵀ`.

@@ -29,6 +29,16 @@ pub struct Chunk {
     pub length: usize,
 }
 
+/// Where a layer's state lies in its stack, for [`in_place`](super::in_place).
+#[derive(Clone)]
+pub struct StateRow {
+    pub read_from: Ssa,
+    /// The stack after any scatters into the row.
+    pub stack: Ssa,
+    pub index: Ssa,
+    pub indices: Vec<usize>,
+}
+
 /// A StableHLO function under construction.
 pub struct HloFunction {
     pub target: XlaTarget,
@@ -37,6 +47,7 @@ pub struct HloFunction {
     /// An f32 zero that depends on every collective so far, if the target
     /// [chains them](XlaTarget::chains_collectives).
     pub chain: Option<Ssa>,
+    pub state_rows: HashMap<Ssa, StateRow>,
     shapes: Vec<Shape>,
     /// The values whose element type no dtype names, such as `i1`.
     elements: HashMap<Ssa, &'static str>,
@@ -63,6 +74,7 @@ impl HloFunction {
             target,
             ranks,
             chain: None,
+            state_rows: HashMap::new(),
             shapes: Vec::new(),
             elements: HashMap::new(),
             ops: String::new(),

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::{
     StateBundle, bundle,
     function::{HloFunction, Ssa, stacked},
-    ops,
+    in_place, ops,
     primitives::{applies_to_stacks, lower_on_stacks},
     segment::Segment,
     spmd,
@@ -38,6 +38,8 @@ pub struct HloLowering<'a> {
     pub last_reads: Vec<usize>,
     /// The stacks that are state, or that [`Self::apply_to_stacks`] made from it.
     of_state: HashSet<usize>,
+    /// The state that the program replaces.
+    updated: HashSet<Value>,
     feeds: Vec<Ssa>,
     bundles: Vec<Argument>,
     /// The results of [`Self::apply_to_stacks`], by inputs and op, so that each is computed once for all
@@ -64,6 +66,7 @@ impl<'a> HloLowering<'a> {
             pending: HashMap::new(),
             last_reads: vec![0; graph.value_count()],
             of_state: HashSet::new(),
+            updated: graph.updates.iter().map(|&(state, _)| state).collect(),
             feeds: Vec::new(),
             bundles: Vec::new(),
             stacked_results: HashMap::new(),
@@ -124,8 +127,11 @@ impl<'a> HloLowering<'a> {
     pub fn read(&mut self, value: Value) -> Ssa {
         self.unstacked.get(&value).copied().unwrap_or_else(|| {
             let StackRow { stack, index } = self.rows[&value];
-            let index = self.f.index(index);
-            self.f.row(self.stacks[stack], index)
+            let (stack, at) = (self.stacks[stack], self.f.index(index));
+            match self.updated.contains(&value) {
+                true => in_place::read(&mut self.f, stack, at, &[index]),
+                false => self.f.row(stack, at),
+            }
         })
     }
 
@@ -150,8 +156,8 @@ impl<'a> HloLowering<'a> {
 
     fn write(&mut self, state: Value, new: Value) {
         let (StackRow { stack, index }, row) = (self.rows[&state], self.read(new));
-        let index = self.f.index(index);
-        let after = self.f.with_row(self.stacks[stack], index, row);
+        let at = self.f.index(index);
+        let after = in_place::write(&mut self.f, self.stacks[stack], at, &[index], row);
         self.unstacked.insert(new, row);
         self.replaced(stack, after, &[(state, new)]);
     }

@@ -11,19 +11,23 @@ use super::{
     gated_delta_rule::DeltaRuleLoop,
     linear_cross_entropy,
     primitives::inline,
+    sample,
 };
-use ft_graph::{Backward, Builder, Composite, Graph, Node, Op, Shape, Value, random};
+use ft_graph::{
+    Backward, Builder, Composite, Graph, Node, Op, Shape, Value, ops::PagedAttention, random,
+};
 
 /// Appends a node of a graph that has been through [`attributes_as_data`]. XLA fuses most ops well from
 /// their definitions. Attention and linear cross-entropy are lowered by hand, since theirs would hold the
-/// full scores or logits, and so is the gated delta rule, whose definition grows with the length.
+/// full scores or logits, and so is the gated delta rule, whose definition grows with the length,
+/// and sampling, whose definition is long.
 pub fn lower(f: &mut HloFunction, graph: &Graph, node: &Node, inputs: &[Ssa]) -> Result<Vec<Ssa>> {
     let Some(op) = node.op.composite() else {
         return by_definition(f, &node.op, inputs);
     };
     match *op {
         Composite::Attention(attention) => {
-            let blockwise = Blockwise::new(f, attention, inputs)?;
+            let blockwise = Blockwise::new(f, attention, inputs, None)?;
             let Op::Backward(backward) = &node.op else {
                 return blockwise.forward(f);
             };
@@ -36,6 +40,10 @@ pub fn lower(f: &mut HloFunction, graph: &Graph, node: &Node, inputs: &[Ssa]) ->
                 .map(|wanted| gradients[wanted.input])
                 .collect())
         }
+        Composite::PagedAttention(PagedAttention(attention)) => Ok(vec![
+            Blockwise::new(f, attention, inputs, Some(inputs[4]))?.forward(f)?[0],
+        ]),
+        Composite::Sample(op) => sample::lower(f, op, inputs),
         // With a cache, the op has a second output and few tokens, and is lowered from its definition.
         Composite::GatedDeltaRule(rule) if node.outputs.len() != 2 => {
             let blockwise = DeltaRuleLoop::new(f, rule, inputs)?;
@@ -68,13 +76,11 @@ pub fn lower(f: &mut HloFunction, graph: &Graph, node: &Node, inputs: &[Ssa]) ->
         | Composite::GlobalNorm(_)
         | Composite::Glu(_)
         | Composite::LayerNorm(_)
-        | Composite::PagedAttention(_)
         | Composite::Pool(_)
         | Composite::RmsNorm(_)
         | Composite::RmsNormAdd(_)
         | Composite::RmsNormRope(_)
-        | Composite::Rope(_)
-        | Composite::Sample(_) => by_definition(f, &node.op, inputs),
+        | Composite::Rope(_) => by_definition(f, &node.op, inputs),
     }
 }
 
@@ -145,7 +151,7 @@ pub fn attributes_as_data(mut graph: Graph) -> Graph {
 /// to, or what dropout's salt adds to the random key.
 fn attribute(node: &Node) -> Option<u32> {
     match node.op.composite()? {
-        Composite::Attention(op) => {
+        Composite::Attention(op) | Composite::PagedAttention(PagedAttention(op)) => {
             let reach = op.window.and_then(|window| (window - 1).try_into().ok());
             Some(reach.unwrap_or(u32::MAX))
         }
@@ -158,7 +164,9 @@ fn take_attribute(g: &mut Builder, node: &mut Node, attribute: Value) {
     let (Op::Composite(op) | Op::Backward(Backward { forward: op, .. })) = &mut node.op else {
         return;
     };
-    if let Composite::Attention(attention) = op {
+    if let Composite::Attention(attention) | Composite::PagedAttention(PagedAttention(attention)) =
+        op
+    {
         let [first, own, end] = [0, 1, 2].map(|column| g.slice(node.inputs[3], 1, column, 1));
         // If the window would start before key 0, the subtraction wraps around, and its result is not
         // selected.

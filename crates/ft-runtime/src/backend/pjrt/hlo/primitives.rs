@@ -7,7 +7,7 @@ use candle_core::DType;
 
 use super::{
     function::{HloFunction, Ssa, array, list},
-    spmd,
+    in_place, spmd,
 };
 use ft_graph::{
     Binary, Builder, Compare, Dot, Op, Primitive, Reduce, Shape, Unary, Value, passes::decompose,
@@ -168,12 +168,15 @@ fn lower_primitive(
             f.elementwise("add", &[x[0], sum])
         }
         Primitive::Gather => {
+            let operands = in_place::gathered_from(f, [x[0], x[1]]);
+            let indexed = f.shape(operands[0]).dims.len() - 1;
+            let (axes, ones) = (list(0..indexed), std::iter::repeat_n(1, indexed));
             let details = format!(
-                "{{dimension_numbers = #stablehlo.gather<offset_dims = [1], collapsed_slice_dims = [0], \
-                 start_index_map = [0], index_vector_dim = 1>, slice_sizes = {}}}",
-                array([1, shape.dims[1]])
+                "{{dimension_numbers = #stablehlo.gather<offset_dims = [1], collapsed_slice_dims = [{axes}], \
+                 start_index_map = [{axes}], index_vector_dim = 1>, slice_sizes = {}}}",
+                array(ones.chain([shape.dims[1]]))
             );
-            f.op("gather", x, &details, shape)
+            f.op("gather", &operands, &details, shape)
         }
         Primitive::ScatterAdd => lower_scatter(f, x, Some(Reduce::Sum))?,
         Primitive::Scatter => lower_scatter(f, x, None)?,
@@ -269,13 +272,20 @@ fn lower_dot(f: &mut HloFunction, dot: Dot, x: &[Ssa], shape: Shape) -> Ssa {
 }
 
 fn lower_scatter(f: &mut HloFunction, x: &[Ssa], reduce: Option<Reduce>) -> Result<Ssa> {
-    let shape = f.shape(x[0]);
-    let details = format!(
-        "({}) {{scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [1], \
-         inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}}",
-        f.combiner(reduce, shape.dtype)?
-    );
-    Ok(f.op("scatter", x, &details, shape))
+    let combiner = f.combiner(reduce, f.shape(x[0]).dtype)?;
+    let scatter = |f: &mut HloFunction, [table, indices]: [Ssa; 2]| {
+        let shape = f.shape(table);
+        let axes = list(0..shape.dims.len() - 1);
+        let details = format!(
+            "({combiner}) {{scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [1], \
+             inserted_window_dims = [{axes}], scatter_dims_to_operand_dims = [{axes}], index_vector_dim = 1>}}"
+        );
+        f.op("scatter", &[table, indices, x[2]], &details, shape)
+    };
+    Ok(match reduce {
+        Some(_) => scatter(f, [x[0], x[1]]),
+        None => in_place::scatter(f, [x[0], x[1]], scatter),
+    })
 }
 
 /// Moves a value to `device` or `pinned_host` memory, on platforms where they differ.

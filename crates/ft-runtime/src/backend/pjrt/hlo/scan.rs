@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::{
     function::{HloFunction, Ssa, stacked},
+    in_place,
     lowering::{HloLowering, StackRow, lower_segment},
     segment::{Run, Segment, runs},
 };
@@ -291,17 +292,17 @@ impl<'a> Scan<'a> {
                 if !is_due || values.contains_key(&input) {
                     continue;
                 }
-                let mut row = |stack, indices| {
-                    let index = f.look_up(indices, iteration);
-                    f.row(stack, index)
-                };
                 let value = match *source {
                     ScanInput::Fixed(value) => value,
                     ScanInput::Carried(at) => state[at],
-                    ScanInput::Stacked(stack, ref indices) => row(stack, indices),
+                    ScanInput::Stacked(stack, ref indices) => {
+                        let index = f.look_up(indices, iteration);
+                        f.row(stack, index)
+                    }
                     ScanInput::Replaced(write) => {
                         let rows = &self.writes[write].1;
-                        row(state[place(rows)], &rows.indices)
+                        let index = f.look_up(&rows.indices, iteration);
+                        in_place::read(f, state[place(rows)], index, &rows.indices)
                     }
                 };
                 values.insert(input, value);
@@ -316,7 +317,8 @@ impl<'a> Scan<'a> {
             for write in (0..self.writes.len()).filter(|&write| is_own(write)) {
                 let (output, rows) = &self.writes[write];
                 let (index, at) = (f.look_up(&rows.indices, iteration), place(rows));
-                state[at] = f.with_row(state[at], index, values[&first.outputs[*output]]);
+                let row = values[&first.outputs[*output]];
+                state[at] = in_place::write(f, state[at], index, &rows.indices, row);
             }
         }
         Ok(values)

@@ -30,11 +30,30 @@ struct Attention {
     TileRange* tile_ranges;
     QueryStats* stats;
     // If a GQA group's query heads are split among blocks: each block's term of dk, and then those of dv.
+    // If a decode step's keys are split among blocks: each block's output, which goes with its row of `lse`.
     float* terms;
+    // With a paged KV cache: the row of k and v that holds each key.
+    const unsigned* key_rows;
     // `block_heads` is the number of query heads whose terms of dk and dv one block sums.
     int queries, padded, keys, heads, group, block_heads, head_dim, window;
     float scale, cap;
+    // With a paged KV cache: the blocks for each decode step, and the distance for `is_prefill`, or zero.
+    int key_splits, prefill_reach;
 };
+
+// The keys that a query attends to, after the sliding window.
+FN Range keys_of(const Attention& a, int query) {
+    const unsigned* span = a.spans + 3 * query;
+    return {max((int)span[0], (int)span[1] + 1 - a.window), min((int)span[2], a.keys)};
+}
+
+// Whether a query over a paged KV cache shares its keys with enough neighbours to run on tensor cores. Padding
+// attends to one key, and is left out so that it does not widen a tile's range.
+FN bool is_prefill(const Attention& a, int query) {
+    auto shares_keys = [&](int other) { return other >= 0 && other < a.queries && a.spans[3 * other] == a.spans[3 * query]; };
+    Range keys = keys_of(a, query);
+    return a.prefill_reach && keys.end - keys.first > 1 && (shares_keys(query - a.prefill_reach) || shares_keys(query + a.prefill_reach));
+}
 
 // The range of 64-query tiles that holds every query which attends to one of the `count` keys from `key`
 // on.

@@ -37,11 +37,17 @@ template <int ROWS> struct Queries {
 
     // Streams the tiles of keys and values through shared memory, and calls `use` on those that are not
     // fully masked for this warpgroup.
-    template <int N, class Use> FN void stream_keys(const Attention& a, int start, Use use) const {
+    template <int N, bool PAGED = false, class Use> FN void stream_keys(const Attention& a, int start, Use use) const {
         auto tile = [&](int stage, int which) { return Tile<N>{start + (2 * stage + which) * Tile<N>::BYTES}; };
         auto load = [&](int step, int stage) {
-            tile(stage, 0).template load<2 * ROWS>(a.k, keys.first + step * N, keys.end, head / a.group, a.head_dim);
-            tile(stage, 1).template load<2 * ROWS>(a.v, keys.first + step * N, keys.end, head / a.group, a.head_dim);
+            int key = keys.first + step * N, kv_head = head / a.group;
+            EACH(which, 2) {
+                if constexpr (PAGED) {
+                    tile(stage, which).template load_listed<2 * ROWS>(which ? a.v : a.k, a.key_rows, key, keys.end, kv_head, a.head_dim);
+                } else {
+                    tile(stage, which).template load<2 * ROWS>(which ? a.v : a.k, key, keys.end, kv_head, a.head_dim);
+                }
+            }
         };
         stream((keys.end - keys.first + N - 1) / N, load, [&](int step, int stage) {
             int key = keys.first + step * N;
@@ -50,14 +56,15 @@ template <int ROWS> struct Queries {
     }
 };
 
-KERNEL(attn_fwd, Attention, 256, FORWARD_BLOCKS) {
+template <bool PAGED> FN void forward(const Attention& a) {
     constexpr int KEYS = 64;
     Queries<128> queries(a);
+    if (PAGED && queries.keys.first >= queries.keys.end) return;
     Tile<128> q = {0};
     q.load<256>(a.q, queries.first, a.queries, queries.head, a.head_dim);
     Accumulators<WIDTH> accumulator = {};
     OnlineSoftmax softmax;
-    queries.stream_keys<KEYS>(a, q.BYTES, [&](int key, Tile<KEYS> k, Tile<KEYS> v) {
+    queries.stream_keys<KEYS, PAGED>(a, q.BYTES, [&](int key, Tile<KEYS> k, Tile<KEYS> v) {
         Accumulators<KEYS> scores;
         multiply(scores, q.from(group() * 64), k);
         await(scores);
@@ -75,6 +82,9 @@ KERNEL(attn_fwd, Attention, 256, FORWARD_BLOCKS) {
     __syncthreads();
     q.store<256>(a.out, queries.first, a.queries, queries.head, a.head_dim);
 }
+
+KERNEL(attn_fwd, Attention, 256, FORWARD_BLOCKS) { forward<false>(a); }
+KERNEL(attn_paged_fwd, Attention, 256, FORWARD_BLOCKS) { forward<true>(a); }
 
 // Computes dq, and writes each query's stats for attn_bwd_dkdv, which must run after it.
 KERNEL(attn_bwd_dq, Attention, 2 * BACKWARD_ROWS, 1) {

@@ -16,9 +16,19 @@ struct HeadRows {
     const View& x;
     int first, end, head;
 
+    FN View from_slab(const Attention& a, int slab) const { return {(char*)x.at<unsigned short>(0, head * a.head_dim + slab * WIDTH), x.stride, BF16}; }
+
     template <int ROWS> FN void load(const Attention& a, Tile<ROWS> tile, int slab) const {
-        View columns = {(char*)x.at<unsigned short>(0, head * a.head_dim + slab * WIDTH), x.stride, BF16};
-        tile.template load<256>(columns, first, end, 0, a.head_dim - slab * WIDTH);
+        tile.template load<256>(from_slab(a, slab), first, end, 0, a.head_dim - slab * WIDTH);
+    }
+};
+
+// Consecutive keys of one head of a paged KV cache.
+struct PagedRows {
+    HeadRows keys;
+
+    template <int ROWS> FN void load(const Attention& a, Tile<ROWS> tile, int slab) const {
+        tile.template load_listed<256>(keys.from_slab(a, slab), a.key_rows, keys.first, keys.end, 0, a.head_dim - slab * WIDTH);
     }
 };
 
@@ -134,12 +144,12 @@ struct Queries {
     }
 };
 
-KERNEL(attn_wide_fwd, Attention, 256, 1) {
-    Queries queries(a);
+// `Keys` is HeadRows or PagedRows.
+template <class Keys> FN void forward(const Attention& a, const Queries& queries) {
     Result out;
     OnlineSoftmax softmax;
     auto own = [&](int) { return queries.own(a.q); };
-    auto visited = [&](int visit, int product) { return queries.visited(product ? a.v : a.k, visit); };
+    auto visited = [&](int visit, int product) { return Keys{queries.visited(product ? a.v : a.k, visit)}; };
     sweep<1>(a, out, queries.visits(), own, visited, [&](int visit, Accumulators<64>& scores) {
         if (a.cap) soft_cap(a, scores);
         queries.mask(scores, visit, minus_infinity());
@@ -158,6 +168,13 @@ KERNEL(attn_wide_fwd, Attention, 256, 1) {
         scales[side] = softmax.finish(a, side, group() ? a.queries : queries.row(side), queries.head);
     }
     out.store(a, queries.own(a.out), scales);
+}
+
+KERNEL(attn_wide_fwd, Attention, 256, 1) { forward<HeadRows>(a, Queries(a)); }
+
+KERNEL(attn_wide_paged_fwd, Attention, 256, 1) {
+    Queries queries(a);
+    if (queries.keys.first < queries.keys.end) forward<PagedRows>(a, queries);
 }
 
 // Turns dot products into unmasked softmax weights. WITH_SLOPE multiplies them by the soft cap's derivative.

@@ -1,6 +1,7 @@
 // Elementwise kernels: copies, conversions, additions, multiplications, dropout, clamps, and a general kernel
 // for the graph's primitives.
 #include "common.cuh"
+#include "random.cuh"
 
 struct Copy {
     View from, addend, to;
@@ -54,14 +55,6 @@ KERNEL(sum_terms, SumTerms, 256, 1) {
     run.store(a.y, sum);
 }
 
-// The counter-based hash for dropout. It must match ft_graph::random::fold.
-FN unsigned fold(unsigned key, unsigned coordinate) {
-    unsigned x = key + (coordinate + 1) * 0x9e3779b9u;
-    x = (x ^ x >> 16) * 0x85ebca6bu;
-    x = (x ^ x >> 13) * 0xc2b2ae35u;
-    return x ^ x >> 16;
-}
-
 struct Dropout {
     View x, y;
     const unsigned *keys, *first;
@@ -76,7 +69,7 @@ KERNEL(dropout, Dropout, 256, 1) {
     Vec8 x = run.load(a.x);
     unsigned key = fold(a.keys[run.row], a.salt), column = run.column + (a.first ? *a.first : 0);
     float scale = 1.f / (1.f - a.rate);
-    EACH(i, 8) x[i] = (fold(key, column + i) >> 8) * 0x1p-24f < a.rate ? 0.f : x[i] * scale;
+    EACH(i, 8) x[i] = uniform(key, column + i) < a.rate ? 0.f : x[i] * scale;
     run.store(a.y, x);
 }
 
@@ -138,7 +131,7 @@ FN double evaluate(const Primitive& a, int row, int column) {
         case SAME: return x(0);
         case FIRST: return read(a.x[0], row, 0);
         case TRANSPOSE: return read(a.x[0], column, row);
-        case UNIFORM: return (fold(fold(read(a.x[0], 0, row), a.number), column) >> 8) * 0x1p-24f;
+        case UNIFORM: return uniform(fold(read(a.x[0], 0, row), a.number), column);
         case EXP: return expf(x(0));
         case LOG: return logf(x(0));
         case SQRT: return sqrtf(x(0));

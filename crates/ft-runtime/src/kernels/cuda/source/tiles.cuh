@@ -62,6 +62,17 @@ template <int ROWS> struct Tile {
         });
     }
 
+    // The same load, of the rows of `x` that `listed` names from its element `first` up to `end`.
+    template <int THREADS> FN void load_listed(const View& x, const unsigned* listed, int first, int end, int head, int head_dim) const {
+        constexpr int CHUNKS = WIDTH / 8, STEP = THREADS / CHUNKS;
+        int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+        _Pragma("unroll 2") for (; row < ROWS; row += STEP) {
+            bool is_present = chunk * 8 < head_dim && first + row < end;
+            const void* from = x.at<unsigned short>(is_present ? listed[first + row] : 0, head * head_dim + chunk * 8);
+            copy_async(address(row, chunk), from, is_present);
+        }
+    }
+
     // Writes a warpgroup's accumulators to the tile as bf16, with a scale for each of the thread's two
     // rows.
     template <int N> FN void put(Accumulators<N>& sums, const float (&scales)[2]) const {
