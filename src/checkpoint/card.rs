@@ -20,13 +20,15 @@ use ft_models::nn::LoraConfig;
 const FILE: &str = "README.md";
 const HUB: &str = "https://huggingface.co";
 const LICENCE_KEYS: [&str; 3] = ["license", "license_name", "license_link"];
-const RESULTS: [(&str, &str); 6] = [
+const RESULTS: [(&str, &str); 8] = [
     ("loss", "Training loss"),
     ("mean_token_accuracy", "Training token accuracy"),
     ("eval_loss", "Held-out loss"),
     ("eval_perplexity", "Held-out perplexity"),
     ("eval_mean_token_accuracy", "Held-out token accuracy"),
     ("eval_exact_match", "Held-out exact match"),
+    ("eval_macro_f1", "Held-out macro F1"),
+    ("eval_vqa_accuracy", "Held-out VQA accuracy"),
 ];
 
 /// The facts in a model card. Cards get published, so a local path is reduced to its last

@@ -48,7 +48,7 @@ impl EvalOptions {
             );
         }
         let must_answer =
-            !self.no_answers && (settings.eval_exact_match || self.predictions.is_some());
+            !self.no_answers && (settings.scores_answers() || self.predictions.is_some());
         let model = settings.model_name_or_path.clone();
         let rows = if self.all_rows {
             Rows::All
@@ -87,6 +87,10 @@ impl EvalOptions {
             results["eval_exact_match"] = matches.accuracy().into();
             if let Some(accuracy) = matches.vqa_accuracy() {
                 results["eval_vqa_accuracy"] = accuracy.into();
+            }
+            if let Some(matrix) = &matches.confusion {
+                results["eval_macro_f1"] = matrix.macro_f1().into();
+                results["classes"] = json!(matrix.scores());
             }
         }
         (results["model"], results["samples"]) = (json!(model), json!(samples));

@@ -17,7 +17,8 @@ pub(super) const TRAIN: &str = "model_name_or_path dataset_name dataset_columns 
 
 /// The common settings of `ft eval`.
 pub(super) const EVAL: &str = "model_name_or_path dataset_name dataset_test_split \
-    dataset_columns assistant_only_loss eval_answer_pattern sample_prompts sample_max_new_tokens";
+    dataset_columns assistant_only_loss eval_answer_pattern eval_answer_normalization \
+    sample_prompts sample_max_new_tokens";
 
 /// The common settings of `ft data`.
 pub(super) const DATA: &str = "model_name_or_path dataset_name dataset_train_split \

@@ -8,6 +8,7 @@ mod eval;
 mod evaluation;
 mod export;
 mod generate;
+mod generation_settings;
 mod health;
 mod help;
 mod jobs;
@@ -18,7 +19,9 @@ mod push;
 mod ranks;
 mod recipe;
 mod report;
+mod serve;
 mod settings;
+mod table;
 mod tokenize;
 mod train;
 
@@ -68,9 +71,12 @@ enum Command {
     /// Estimate the memory, FLOPs and step time of a run, on this machine or on named hardware
     #[command(after_help = help::HINT, after_long_help = help::common(help::PLAN))]
     Plan(plan::Args),
-    /// Stream text from a model or an adapter, or chat with it
+    /// Stream text from a model or an adapter, chat with it, or answer each row of a file
     #[command(alias = "chat")]
-    Generate(generate::Args),
+    Generate(Box<generate::Args>),
+    /// Serve a model, or several adapters of one, over HTTP with OpenAI's API
+    #[command(override_usage = "ft serve [OPTIONS] <MODEL>... [SETTINGS]...")]
+    Serve(serve::Args),
     /// Write one self-contained HTML page of a run, or of several compared
     Report(report::Args),
     /// Write a standalone model, with any adapter merged, and check it against the trained one
@@ -102,7 +108,8 @@ pub fn main() -> ExitCode {
         Command::Data(args) => args.run(),
         Command::Tokenize(args) => args.run(),
         Command::Plan(args) => args.run(),
-        Command::Generate(args) => args.run(),
+        Command::Generate(args) => args.run(ranks::RankWork::Generate),
+        Command::Serve(args) => args.run(),
         Command::Report(args) => args.run(),
         Command::Export(args) => args.run(),
         Command::Push(args) => args.run(),

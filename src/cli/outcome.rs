@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 
-use super::output::print_labelled;
+use super::{
+    output::{print, print_labelled},
+    table,
+};
 use crate::{
     eval::{Evaluation, ExactMatch},
     report::{PAGE, Sample, StopShare},
@@ -47,6 +50,13 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
             "Exact match",
             &format!("{} before, {} after", score(before), score(after)),
         )?;
+        if let Some((before, after)) = before.macro_f1().zip(after.macro_f1()) {
+            let [before, after] = [before, after].map(|share| 100.0 * share);
+            line(
+                "Macro F1",
+                &format!("{before:.1}% before, {after:.1}% after"),
+            )?;
+        }
         if let Some((before, after)) = before.first.first().zip(after.first.first()) {
             line("Sample prompt", &after.prompt)?;
             line("  before", &before.generated)?;
@@ -69,10 +79,17 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
         ""
     };
     match outcome.output_dir.is_dir() && !outcome.was_finished {
-        true => line(
-            "Saved",
-            &format!("{folder} (try it: ft generate {folder}{image})"),
-        ),
+        true => {
+            line(
+                "Saved",
+                &format!("{folder} (try it: ft generate {folder}{image})"),
+            )?;
+            line(
+                "Answer a file",
+                &format!("ft generate {folder} --input FILE --output answers.csv"),
+            )?;
+            line("Serve it", &format!("ft serve {folder}"))
+        }
         false => line("Saved", &folder.to_string()),
     }
 }
@@ -107,6 +124,10 @@ pub(super) fn show_generated(matches: Option<&ExactMatch>, samples: &[Sample]) -
         line("Exact match", &score(matches))?;
         if let Some(accuracy) = matches.vqa_accuracy() {
             line("VQA accuracy", &format!("{:.2}%", 100.0 * accuracy))?;
+        }
+        if let Some(matrix) = &matches.confusion {
+            line("Macro F1", &format!("{:.1}%", 100.0 * matrix.macro_f1()))?;
+            print(format_args!("\n{}\n", table::classes(matrix)))?;
         }
         if let Some(answer) = matches.first.first() {
             line("Sample prompt", &answer.prompt)?;

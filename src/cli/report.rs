@@ -1,10 +1,16 @@
 //! `ft report`.
 
-use std::path::PathBuf;
+use std::{
+    io::{self, IsTerminal, Write},
+    path::PathBuf,
+};
 
 use anyhow::Result;
 
-use super::output::print_data;
+use super::{
+    output::{print, print_data},
+    table::table,
+};
 use crate::report::{PAGE, write_report};
 
 #[derive(clap::Args)]
@@ -24,7 +30,12 @@ impl Args {
             [only] => only.join(PAGE),
             _ => PAGE.into(),
         });
-        write_report(&self.runs, &path)?;
+        let table = table(&write_report(&self.runs, &path)?) + "\n";
+        // A script reads the page's path from standard output, so there the table stays out of its way.
+        match io::stdout().is_terminal() {
+            true => print(table)?,
+            false => drop(io::stderr().write_all(table.as_bytes())),
+        }
         print_data(format_args!("{}\n", path.display()))
     }
 }

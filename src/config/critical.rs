@@ -7,7 +7,8 @@ use serde_json::{Map, Value};
 
 use super::{KEYS, SaveStrategy, Settings};
 
-/// The sections whose keys do not affect the result, except for those in [`WHEN_RANKED`].
+/// The sections whose keys do not affect the result, except for those in [`WHEN_RANKED`] and
+/// [`WHEN_ANSWERS_RANK`].
 const FREE_SECTIONS: [&str; 6] = [
     "Evaluation",
     "Output",
@@ -20,6 +21,9 @@ const FREE_SECTIONS: [&str; 6] = [
 /// early.
 const WHEN_RANKED: &str = "eval_strategy eval_delay load_best_model_at_end early_stopping_patience \
     early_stopping_threshold eval_packing eval_max_length";
+/// Keys that affect the result only when generated answers rank the evaluations.
+const WHEN_ANSWERS_RANK: &str =
+    "eval_answer_pattern eval_answer_normalization sample_max_new_tokens";
 /// Keys that affect the result only with `load_in_4bit`.
 const WHEN_4_BIT: &str = "bnb_4bit_quant_type use_bnb_nested_quant";
 /// Keys that are not compared directly. What they determine is compared instead: the run's length,
@@ -112,6 +116,7 @@ impl Settings {
         for key in KEYS.iter() {
             let counts = match among(WHEN_RANKED, key.name) {
                 true => ranking.is_some(),
+                false if among(WHEN_ANSWERS_RANK, key.name) => self.ranks_by_answers(),
                 false if among(WHEN_4_BIT, key.name) => self.load_in_4bit.get(),
                 false => !FREE_SECTIONS.contains(&key.section) && !among(DERIVED, key.name),
             };

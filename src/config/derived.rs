@@ -106,7 +106,21 @@ impl Settings {
 
     /// Whether anything needs held-out rows.
     pub fn wants_evaluation(&self) -> bool {
-        self.eval_strategy != Interval::Never || self.eval_on_start || self.eval_exact_match
+        self.eval_strategy != Interval::Never || self.eval_on_start || self.scores_answers()
+    }
+
+    /// Whether a run generates answers to its held-out rows.
+    pub fn scores_answers(&self) -> bool {
+        self.eval_exact_match || self.ranks_by_answers()
+    }
+
+    /// Whether `metric_for_best_model` is a score of generated answers.
+    pub fn ranks_by_answers(&self) -> bool {
+        use Metric::{ExactMatch, MacroF1, VqaAccuracy};
+        matches!(
+            self.metric_for_best_model,
+            Some(ExactMatch | MacroF1 | VqaAccuracy)
+        )
     }
 
     /// Whether a checkpoint is due. A new best evaluation may ask for one as well.
@@ -125,7 +139,7 @@ impl Settings {
             || self.early_stopping_patience.is_some()
             || self.save_strategy == SaveStrategy::Best;
         let metric = (self.metric_for_best_model).or(is_needed.then_some(Metric::Loss))?;
-        let rises = metric == Metric::TokenAccuracy;
+        let rises = !matches!(metric, Metric::Loss | Metric::Perplexity);
         Some((metric, self.greater_is_better.unwrap_or(rises)))
     }
 

@@ -39,7 +39,8 @@ pub use overrides::Overrides;
 pub use preset::Preset;
 pub use recipe::Recipe;
 pub use settings::{
-    Dtype, FourBitType, Interval, Metric, Optim, RematPolicy, SaveStrategy, Settings, Undecayed,
+    Dtype, FourBitType, Interval, Metric, Normalization, Optim, RematPolicy, SaveStrategy,
+    Settings, Undecayed,
 };
 pub use sources::Sources;
 

@@ -138,6 +138,8 @@ keys! {
             eval_exact_match: bool = false;
             /// A regular expression for the part of an answer that must match: the first group of its last match. For GSM8K, `'#### (.+)'`.
             eval_answer_pattern: Option<String> = None;
+            /// What a comparison of answers ignores: `none`, `strip` (white space at the ends), `whitespace` (also how words are spaced), `case` (also case), `squad` (also punctuation and articles) or `numeric` (all but the numbers' values).
+            eval_answer_normalization: Normalization = Normalization::Strip;
             /// Prompts to continue before training, at each evaluation and at the end.
             sample_prompts: Vec<String> = Vec::new();
             /// The most tokens to generate for a prompt.
@@ -174,9 +176,9 @@ keys! {
             resume_relabelled: bool = false;
             /// Make the best checkpoint's weights the result, in place of the last step's.
             load_best_model_at_end: bool = false;
-            /// What makes a checkpoint the best: `loss`, `perplexity` or `mean_token_accuracy`. Unset, `loss`.
+            /// What makes a checkpoint the best: `loss`, `perplexity`, `mean_token_accuracy`, or one of `exact_match`, `macro_f1` and `vqa_accuracy`, for which each evaluation generates the held-out answers. Unset, `loss`.
             metric_for_best_model: Option<Metric> = None;
-            /// Whether a higher `metric_for_best_model` is better. Unset, it is for an accuracy and not for a loss.
+            /// Whether a higher `metric_for_best_model` is better. Unset, it is for all but `loss` and `perplexity`.
             greater_is_better: Option<bool> = None;
             /// Stop after this many evaluations in a row that do not improve on the best.
             early_stopping_patience: Option<usize> = None, COUNT;
@@ -206,6 +208,10 @@ keys! {
             micro_batch_tokens: Option<usize> = None, COUNT;
             /// The memory to plan for on each device, such as `8GiB`. Unset, what is free.
             max_memory: Option<ByteSize> = None;
+            /// The most memory for generation's KV cache on each device, such as `4GiB`. Unset, half of what is free on a CPU, and three quarters on an accelerator.
+            kv_cache_size: Option<ByteSize> = None;
+            /// The most sequences that each device generates at once. Unset, 256 on a CPU and 1,024 on an accelerator.
+            max_num_seqs: Option<usize> = None, COUNT;
             /// The hardware that `ft plan` plans for, such as `h100-8`, `a4` or `v5e-256`. Unset, this machine.
             compile_topology: Option<String> = None;
             /// The number of slices or nodes of `compile_topology`.
@@ -357,5 +363,29 @@ choice! {
         Perplexity = "perplexity" | "eval_perplexity",
         /// The fraction of targets that the model ranks first.
         TokenAccuracy = "mean_token_accuracy" | "eval_mean_token_accuracy",
+        /// The fraction of answers that the model generates rightly.
+        ExactMatch = "exact_match" | "eval_exact_match",
+        /// The mean F1 score of the expected answers, where they are few.
+        MacroF1 = "macro_f1" | "eval_macro_f1",
+        /// The mean accuracy of the answers to visual questions, by the VQA challenge's rules.
+        VqaAccuracy = "vqa_accuracy" | "eval_vqa_accuracy",
+    }
+}
+
+choice! {
+    /// What is ignored when a generated answer is compared with the expected one.
+    pub enum Normalization {
+        /// Nothing.
+        None = "none",
+        /// White space at both ends.
+        Strip = "strip",
+        /// That, and the kind and amount of white space between words.
+        Whitespace = "whitespace",
+        /// That, and case.
+        Case = "case",
+        /// That, ASCII punctuation and English articles, as in SQuAD's evaluation.
+        Squad = "squad",
+        /// All but the values of the numbers. An answer with no number is compared as under `Case`.
+        Numeric = "numeric",
     }
 }

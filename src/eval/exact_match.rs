@@ -3,15 +3,14 @@
 use std::ops::Range;
 
 use anyhow::{Result, anyhow, ensure};
-use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use super::split::rows_at_once;
+use super::{classes::ClassCounter, normal_form::NormalForm, split::rows_at_once};
 use crate::{
-    config::Settings,
+    config::{Normalization, Settings},
     engine::Engine,
-    generate::{self, Decoding, Request},
-    report::{Sample, Thumbnail},
+    generate::{self, Request, SamplingParams},
+    report::{ConfusionMatrix, Sample, Thumbnail},
 };
 use ft_data::{Dataset, Example, Tokenizer, vqa};
 use ft_runtime::comm::World;
@@ -19,7 +18,7 @@ use ft_runtime::comm::World;
 /// The number of answers that are kept for the report.
 const KEPT: usize = 6;
 
-/// How many held-out answers the model got right, ignoring surrounding whitespace.
+/// How many held-out answers the model got right.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ExactMatch {
     /// The number of right answers.
@@ -32,6 +31,12 @@ pub struct ExactMatch {
     /// The `eval_answer_pattern` that the answers were compared by.
     #[serde(default)]
     pub pattern: Option<String>,
+    /// The `eval_answer_normalization` that they were compared by, unless that was the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub normalization: Option<String>,
+    /// How each class was answered, if the expected answers are few.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub confusion: Option<ConfusionMatrix>,
     /// The answers to the first few rows.
     pub first: Vec<Answer>,
 }
@@ -48,7 +53,7 @@ pub struct Answer {
     /// The model's completion.
     pub generated: String,
     /// Whether `expected` and `generated`, or the parts that `eval_answer_pattern` picks from them,
-    /// are equal, ignoring surrounding whitespace.
+    /// are equal under `eval_answer_normalization`.
     pub exact_match: bool,
     /// The data set's reference answers, if the row is a visual question.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -71,6 +76,28 @@ impl ExactMatch {
     pub fn vqa_accuracy(&self) -> Option<f64> {
         let (sum, questions) = self.vqa;
         (questions > 0).then(|| sum / questions as f64)
+    }
+
+    /// The mean F1 score of the classes, if the expected answers are few.
+    pub fn macro_f1(&self) -> Option<f64> {
+        self.confusion.as_ref().map(ConfusionMatrix::macro_f1)
+    }
+
+    /// A score of no answers, which are to be compared as the settings say.
+    fn new(settings: &Settings) -> Self {
+        let normalization = Some(settings.eval_answer_normalization);
+        let chosen = normalization.filter(|&it| it != Normalization::Strip);
+        Self {
+            pattern: settings.eval_answer_pattern.clone(),
+            normalization: chosen.map(|it| it.to_string()),
+            ..Self::default()
+        }
+    }
+
+    /// Whether the answers were compared as these settings would compare them.
+    pub(crate) fn follows(&self, settings: &Settings) -> bool {
+        let now = Self::new(settings);
+        self.pattern == now.pattern && self.normalization == now.normalization
     }
 
     /// The first few answers, for a report.
@@ -108,8 +135,8 @@ impl ExactMatch {
         settings: &Settings,
         mut on_answer: impl FnMut(&Answer) -> Result<()>,
     ) -> Result<Self> {
-        let mut score = Self::default();
-        score.pattern.clone_from(&settings.eval_answer_pattern);
+        let (mut score, form) = (Self::new(settings), NormalForm::new(settings)?);
+        let mut classes = ClassCounter::default();
         let (shard, count) = (data.dp_shard(), data.example_count());
         let round = rows_at_once(data) * shard.size;
         for start in (0..count).step_by(round) {
@@ -134,7 +161,7 @@ impl ExactMatch {
                 let longest = longest[(row - start) as usize / rows_at_once(data)];
                 settings.sample_max_new_tokens.max(longest + 1)
             });
-            let answers = answer(engine, tokenizer, &examples, &completions, limits, settings)?;
+            let answers = answer(engine, tokenizer, &examples, &completions, limits, &form)?;
 
             let thumbnails = (rows.zip(&examples)).map(|(row, example)| match row < KEPT as u64 {
                 true => thumbnail(tokenizer, example),
@@ -144,10 +171,13 @@ impl ExactMatch {
             let own = answers.into_iter().zip(thumbnails).collect();
             generate::gather(engine, own, |answers| {
                 answers.into_iter().try_for_each(|(answer, image)| {
+                    let expected = form.of(&answer.expected).unwrap_or_default();
+                    classes.add(expected, form.of(&answer.generated));
                     on_answer(&answer).map(|()| score.add(Answer { image, ..answer }))
                 })
             })?;
         }
+        score.confusion = classes.finish();
         Ok(score)
     }
 
@@ -176,24 +206,23 @@ fn answer(
     examples: &[Example],
     completions: &[Range<usize>],
     limits: impl Iterator<Item = usize>,
-    settings: &Settings,
+    form: &NormalForm,
 ) -> Result<Vec<Answer>> {
     let rows = || examples.iter().zip(completions);
-    let requests = rows()
-        .zip(limits)
-        .map(|((example, completion), limit)| Request {
-            prompt: example.prompt(completion.start),
-            decoding: Decoding::greedy(limit),
-        });
-    let texts = generate::complete(engine, tokenizer, &Vec::from_iter(requests))?;
+    let requests = rows().zip(limits).map(|((example, completion), limit)| {
+        Request::new(
+            example.prompt(completion.start),
+            SamplingParams::greedy(limit),
+        )
+    });
+    let texts = generate::complete(engine, tokenizer, requests.collect())?;
 
-    let (stop_tokens, pattern) = (tokenizer.stop_tokens(), settings.answer_pattern()?);
+    let stop_tokens = tokenizer.stop_tokens();
     let answers = rows().zip(texts).map(|((example, completion), generated)| {
         let ids = &example.input_ids;
         let mut before_stop = ids[completion.clone()].split(|id| stop_tokens.contains(id));
         let expected = tokenizer.decode(before_stop.next().unwrap_or_default())?;
-        let [found, wanted] =
-            [&generated, &expected].map(|text| compared_part(text, pattern.as_ref()));
+        let [found, wanted] = [&generated, &expected].map(|text| form.of(text));
         ensure!(
             wanted.is_some(),
             "`eval_answer_pattern` matches nothing in the expected answer of {}",
@@ -212,16 +241,6 @@ fn answer(
         })
     });
     answers.collect()
-}
-
-/// The part of an answer that is compared: the first group of the pattern's last match, or else the
-/// whole match. It is `None` if the pattern does not match.
-fn compared_part<'a>(text: &'a str, pattern: Option<&Regex>) -> Option<&'a str> {
-    let Some(pattern) = pattern else {
-        return Some(text.trim());
-    };
-    let last = pattern.captures_iter(text).last()?;
-    Some(last.get(1).or(last.get(0))?.as_str().trim())
 }
 
 /// An example's last span of tokens that the loss mask keeps. Everything before it is the prompt.
@@ -243,19 +262,4 @@ fn completion(example: &Example) -> Result<Range<usize>> {
          the data as prompt and completion, or set assistant_only_loss=true"
     );
     Ok(start..end)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pattern_picks_the_last_matchs_first_group() {
-        let [marked, number] = ["#### (.+)", r"\d+"].map(|text| Regex::new(text).unwrap());
-        let text = " 9 * 2 = 18\n#### 9\n#### 18 \n";
-        assert_eq!(compared_part(text, None), Some(text.trim()));
-        assert_eq!(compared_part(text, Some(&marked)), Some("18"));
-        assert_eq!(compared_part("3 x 4 = 12 pens", Some(&number)), Some("12"));
-        assert_eq!(compared_part("12", Some(&marked)), None);
-    }
 }

@@ -1,7 +1,9 @@
 //! Measures a model: held-out loss, exact match, stop share and samples. [`Evaluator`] loads a model
 //! for that alone, and the training loop calls the same functions on its own engine.
 
+mod classes;
 mod exact_match;
+mod normal_form;
 mod samples;
 mod split;
 mod stop_share;
@@ -21,8 +23,8 @@ pub(crate) use stop_share::WithStopShare;
 use crate::{
     checkpoint::PromptFormat,
     config::Settings,
-    engine::Engine,
-    load::{DataRanks, Loader, Purpose, classify_error, model_limits, open_model_on},
+    engine::{Engine, KvBudget},
+    load::{DataRanks, Loader, MemoryBudget, Purpose, classify_error, model_limits, open_model_on},
     objectives::{MetricSums, Objective, Sft, TOKEN_ACCURACY},
     report::{Sample, StopShare, counter, describe_devices},
 };
@@ -107,8 +109,11 @@ impl Evaluator {
         let (model, stored) = world.local_main_process_first(|| loader.open())?;
         let hardware = describe_devices(mesh, &backend.describe());
         log::info!("Compute: {} on {hardware}", model.precision);
+        let memory = MemoryBudget::new(&settings)?.shared_by(world.local_size());
+        let free = memory.free_beside(&settings, &model, &*backend);
         let parameters = stored.load_shards(&model, settings.seed, world.rank())?;
-        let engine = Engine::new(model, backend, parameters)?.in_world(world);
+        let mut engine = Engine::new(model, backend, parameters)?.in_world(world);
+        engine.kv_budget = KvBudget::of_free(&settings, &*engine.backend, free);
         world.barrier()?;
         Ok(Self {
             settings,

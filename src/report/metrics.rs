@@ -61,6 +61,12 @@ pub struct EvalRow {
     /// The share of completions that the model generated exactly, where that was measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_exact_match: Option<f64>,
+    /// The mean F1 score of the classes, where the expected answers are few.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_macro_f1: Option<f64>,
+    /// The mean VQA accuracy of the answers, where the rows are visual questions.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_vqa_accuracy: Option<f64>,
 }
 
 impl EvalRow {
@@ -73,6 +79,8 @@ impl EvalRow {
             eval_perplexity: loss.exp(),
             eval_mean_token_accuracy: token_accuracy,
             eval_exact_match: None,
+            eval_macro_f1: None,
+            eval_vqa_accuracy: None,
         }
     }
 }

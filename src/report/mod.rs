@@ -1,6 +1,7 @@
 //! What a run tells its user: metrics, TensorBoard events and a page on disk, and progress and logs
 //! on standard error.
 
+mod classes;
 mod collectives;
 mod history;
 mod logger;
@@ -16,6 +17,7 @@ mod tensorboard;
 mod terminal;
 mod times;
 
+pub use classes::{ClassScore, ConfusionMatrix};
 pub use collectives::{CollectiveWait, SlowLinkCheck};
 pub use history::History;
 pub use logger::{limit_thread, log_to_stderr};
@@ -23,7 +25,7 @@ pub use memory::peak_memory;
 pub use metrics::{EvalRow, Metrics, MetricsLine, TrainRow};
 pub use page::{PAGE, ReportedRun, write_page, write_report};
 pub use progress::{ProgressDisplay, counter, describe_devices};
-pub use record::{Comparison, RecordedSetting, RunRecord, SplitCounts};
+pub use record::{AnswerScores, Comparison, RecordedSetting, RunRecord, SplitCounts};
 pub use sample::{Sample, Thumbnail};
 pub use stop_share::StopShare;
 pub use tensorboard::TensorBoard;

@@ -76,6 +76,17 @@ impl ProgressDisplay {
             figure(row.eval_perplexity, 5),
         );
         self.say(row.step, &status);
+        if let Some(share) = row.eval_exact_match {
+            let mut status = format!("eval exact match {:.1}%", 100.0 * share);
+            let others = [
+                ("macro F1", row.eval_macro_f1),
+                ("VQA accuracy", row.eval_vqa_accuracy),
+            ];
+            status.extend(others.iter().filter_map(|&(name, share)| {
+                share.map(|share| format!("  {name} {:.1}%", 100.0 * share))
+            }));
+            self.say(row.step, &status);
+        }
     }
 
     fn pace(&self, tokens_per_second: f64) -> String {

@@ -8,7 +8,10 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{CollectiveWait, Sample, StopShare, Times, Utilisation, secrets::without_secrets};
+use super::{
+    CollectiveWait, ConfusionMatrix, Sample, StopShare, Times, Utilisation,
+    secrets::without_secrets,
+};
 use crate::config::Settings;
 use ft_data::Counts;
 use ft_hub::write_atomically;
@@ -32,6 +35,8 @@ pub struct RunRecord {
     pub settings: Vec<RecordedSetting>,
     pub data: Vec<SplitCounts>,
     pub samples: Vec<Comparison>,
+    /// The latest scores of the held-out answers. In a finished run they are those of its result.
+    pub answers: Option<AnswerScores>,
     /// How often the trained model stops, which is measured when the run finishes.
     pub stop_share: Option<StopShare>,
     pub times: Times,
@@ -43,6 +48,15 @@ pub struct RunRecord {
     pub is_peak_nominal: bool,
     /// How long steps waited for collectives, if there are several ranks and their backend measures it.
     pub collective_wait: Option<CollectiveWait>,
+}
+
+/// How well the weights of one step answer the held-out rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AnswerScores {
+    pub step: usize,
+    pub exact_match: f64,
+    pub vqa_accuracy: Option<f64>,
+    pub confusion: Option<ConfusionMatrix>,
 }
 
 /// A setting's name and value, as the report shows it.

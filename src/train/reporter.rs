@@ -17,8 +17,9 @@ use crate::{
     config::Settings,
     engine::{Engine, Flops, Profile},
     report::{
-        CollectiveWait, EvalRow, History, Metrics, MetricsLine, PAGE, ProgressDisplay, ReportedRun,
-        RunPhase, RunRecord, Sample, SlowLinkCheck, StopShare, TensorBoard, TrainRow, write_page,
+        AnswerScores, CollectiveWait, EvalRow, History, Metrics, MetricsLine, PAGE,
+        ProgressDisplay, ReportedRun, RunPhase, RunRecord, Sample, SlowLinkCheck, StopShare,
+        TensorBoard, TrainRow, write_page,
     },
 };
 
@@ -174,6 +175,10 @@ impl Reporter {
         }
         self.mark_stale();
         self.on_board(|board| board.samples(step, samples))
+    }
+
+    pub fn on_answers(&mut self, scores: AnswerScores) {
+        self.record.answers = Some(scores);
     }
 
     pub fn on_stop_share(&mut self, share: Option<StopShare>) {

@@ -14,11 +14,11 @@ use super::{
     reporter::Reporter,
     rows::{self, StepCost},
     saver::{AfterSave, Saver},
-    validator::{RunInputs, Validator},
+    validator::{RunInputs, Validator, value_of},
 };
 use crate::{
     checkpoint::TrainerState,
-    config::{Interval, Metric, RunPosition, SaveStrategy},
+    config::{Interval, RunPosition, SaveStrategy},
     engine::{Halt, local_batch::all_reduce_over_batch},
     eval::ExactMatch,
     report::{EvalRow, RunPhase, peak_memory},
@@ -69,7 +69,7 @@ impl TrainLoop {
 
     fn run_to_end(&mut self) -> Result<Outcome> {
         if self.step() == 0 {
-            if self.inputs.settings.eval_on_start || self.inputs.settings.eval_exact_match {
+            if self.inputs.settings.eval_on_start || self.inputs.settings.scores_answers() {
                 let matches = self.evaluate_with_exact_match()?;
                 self.state.progress.first_answers = serde_json::to_value(matches)?;
             }
@@ -189,8 +189,13 @@ impl TrainLoop {
         if !self.state.progress.is_evaluating {
             return Ok(());
         }
-        if let Some(row) = self.validator().evaluate(None)? {
-            self.track_best(&row);
+        let step = self.step();
+        let matches = match self.inputs.settings.ranks_by_answers() {
+            true => self.validator().exact_match(step)?,
+            false => None,
+        };
+        if let Some(row) = self.validator().evaluate(matches.as_ref())? {
+            self.track_best(&row)?;
         }
         self.state.progress.is_evaluating = false;
         if !self.is_over() {
@@ -202,23 +207,25 @@ impl TrainLoop {
     }
 
     fn evaluate_with_exact_match(&mut self) -> Result<Option<ExactMatch>> {
-        let matches = self.validator().exact_match()?;
-        self.validator().evaluate(matches.as_ref())?;
+        let step = self.step();
+        let matches = self.validator().exact_match(step)?;
+        let row = self.validator().evaluate(matches.as_ref())?;
+        // A metric that the rows cannot give is refused now, before any step is taken.
+        if let Some((row, (metric, _))) = row.zip(self.inputs.settings.ranking()) {
+            value_of(metric, &row)?;
+        }
         Ok(matches)
     }
 
     /// Compares an evaluation with the best so far, if the settings choose a best model.
-    fn track_best(&mut self, row: &EvalRow) {
+    fn track_best(&mut self, row: &EvalRow) -> Result<()> {
         let Some((metric, greater_is_better)) = self.inputs.settings.ranking() else {
-            return;
+            return Ok(());
         };
-        let value = match metric {
-            Metric::Loss => row.eval_loss,
-            Metric::Perplexity => row.eval_perplexity,
-            Metric::TokenAccuracy => row.eval_mean_token_accuracy,
-        };
+        let value = value_of(metric, row)?;
         let threshold = self.inputs.settings.early_stopping_threshold;
         (self.state.progress.early_stopping).record(row.step, value, greater_is_better, threshold);
+        Ok(())
     }
 
     fn save(&mut self, after: AfterSave) -> Result<()> {
@@ -256,7 +263,7 @@ impl TrainLoop {
         };
         self.add_time(RunPhase::Checkpoint, began.elapsed());
 
-        let after = self.validator().exact_match()?;
+        let after = self.validator().exact_match(best_step.unwrap_or(steps))?;
         let (stop_share, samples) = (self.validator().stop_share()?, self.validator().samples()?);
         // The deferred row comes last, so a run that is stopped above never logs it twice.
         if self.defers_last_evaluation() {
@@ -264,8 +271,8 @@ impl TrainLoop {
         }
         let settings = &self.inputs.settings;
         let before = serde_json::from_value(self.state.progress.first_answers.take()).ok();
-        // A resumed run may have another answer pattern, and then the two scores are not comparable.
-        let before = before.filter(|it: &ExactMatch| it.pattern == settings.eval_answer_pattern);
+        // A resumed run may compare answers in another way, and then the two scores are not comparable.
+        let before = before.filter(|it: &ExactMatch| it.follows(settings));
         let mut outcome = Outcome {
             output_dir: settings.output_dir.clone(),
             steps,

@@ -2,16 +2,17 @@
 
 use std::{sync::Arc, time::Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::{learner::Learner, reporter::Reporter, rows::eval_row};
 use crate::{
     checkpoint::{PromptFormat, TrainerState},
-    config::Settings,
+    config::{Metric, Settings},
     eval::{self, ExactMatch, WithStopShare},
     objectives::{Objective, Sft},
-    report::{EvalRow, RunPhase, Sample, StopShare},
+    report::{AnswerScores, EvalRow, RunPhase, Sample, StopShare},
 };
+use ft_config::BadConfig;
 use ft_data::{Data, Tokenizer};
 
 /// The fewest and the most training rows that the stop share is measured on. Between these bounds
@@ -36,6 +37,30 @@ impl RunInputs {
             |rows: u64| rows.div_ceil(self.settings.per_device_train_batch_size as u64) as f64;
         next.epoch as f64 + batches(next.row) / batches(self.data.train.rows())
     }
+}
+
+/// An evaluation's value of `metric_for_best_model`, or why the held-out rows have none.
+pub fn value_of(metric: Metric, row: &EvalRow) -> Result<f64> {
+    let (value, needs) = match metric {
+        Metric::Loss => return Ok(row.eval_loss),
+        Metric::Perplexity => return Ok(row.eval_perplexity),
+        Metric::TokenAccuracy => return Ok(row.eval_mean_token_accuracy),
+        Metric::ExactMatch => (row.eval_exact_match, "prompts and answers"),
+        Metric::MacroF1 => (
+            row.eval_macro_f1,
+            "a few short answers that repeat, as classes do",
+        ),
+        Metric::VqaAccuracy => (
+            row.eval_vqa_accuracy,
+            "the columns `question` and `answers`",
+        ),
+    };
+    value.ok_or_else(|| {
+        BadConfig::mark(anyhow!(
+            "metric_for_best_model={metric} needs held-out rows with {needs}: choose another \
+             metric, such as exact_match or loss"
+        ))
+    })
 }
 
 /// Measures the model as it is after the current step, and reports the results. Every rank must
@@ -63,7 +88,20 @@ impl Validator<'_> {
             self.inputs.epoch(self.state),
             &sums,
         );
-        row.fields.eval_exact_match = matches.map(ExactMatch::accuracy);
+        if let Some(matches) = matches {
+            // Only the leader has scored the answers, and every rank must rank the row alike.
+            let own = [
+                Some(matches.accuracy()),
+                matches.macro_f1(),
+                matches.vqa_accuracy(),
+            ];
+            let fields = &mut row.fields;
+            [
+                fields.eval_exact_match,
+                fields.eval_macro_f1,
+                fields.eval_vqa_accuracy,
+            ] = self.learner.engine.world.broadcast_object(|| Ok(own))?;
+        }
         if let Some(reporter) = &mut self.reporter {
             reporter.add_time(RunPhase::Evaluation, began.elapsed());
             reporter.on_evaluate(&row)?;
@@ -71,19 +109,28 @@ impl Validator<'_> {
         Ok(Some(row.fields))
     }
 
-    /// With `eval_exact_match`, generates an answer to each held-out prompt and scores it.
-    pub fn exact_match(&mut self) -> Result<Option<ExactMatch>> {
+    /// If the settings ask for it, generates an answer to each held-out prompt and scores it. The
+    /// weights are those of `step`, which is an earlier one once the best checkpoint is restored.
+    pub fn exact_match(&mut self, step: usize) -> Result<Option<ExactMatch>> {
         let RunInputs {
             settings,
             tokenizer,
             data,
             ..
         } = self.inputs;
-        let Some(data) = data.eval.as_ref().filter(|_| settings.eval_exact_match) else {
+        let Some(data) = data.eval.as_ref().filter(|_| settings.scores_answers()) else {
             return Ok(None);
         };
         let (engine, began) = (&mut self.learner.engine, Instant::now());
         let matches = ExactMatch::measure(engine, tokenizer, data, settings, |_| Ok(()))?;
+        if let Some(reporter) = &mut self.reporter {
+            reporter.on_answers(AnswerScores {
+                step,
+                exact_match: matches.accuracy(),
+                vqa_accuracy: matches.vqa_accuracy(),
+                confusion: matches.confusion.clone(),
+            });
+        }
         self.report_generation(began, &matches.samples())?;
         Ok(Some(matches))
     }

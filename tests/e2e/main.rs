@@ -2,6 +2,7 @@
 //!
 //! They are modules of one test binary because linking is slow.
 
+mod answers;
 mod buckets;
 mod card;
 mod cli;
@@ -24,6 +25,7 @@ mod launchers;
 mod loading;
 mod parity;
 mod plan;
+mod predict;
 mod pretraining;
 mod prompting;
 mod push;
@@ -32,6 +34,7 @@ mod quantization;
 mod ranks;
 mod recipes;
 mod resuming;
+mod serve;
 mod stop_share;
 pub mod support;
 #[cfg(target_os = "linux")]

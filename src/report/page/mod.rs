@@ -26,8 +26,9 @@ const TEMPLATE: &str = include_str!("page.html");
 /// The tag near the start of every report. A file without it is never overwritten.
 const SIGNATURE: &str = r#"<meta name="generator" content="ft report">"#;
 
-/// Writes the page of the runs in these folders, which may still be training.
-pub fn write_report(folders: &[PathBuf], path: &Path) -> Result<()> {
+/// Writes the page of the runs in these folders, which may still be training. Returns the rows of
+/// a table that compares them.
+pub fn write_report(folders: &[PathBuf], path: &Path) -> Result<Vec<Vec<String>>> {
     let read = |folder: &PathBuf| {
         ensure!(
             folder.join(Metrics::FILE).is_file(),
@@ -47,7 +48,9 @@ pub fn write_report(folders: &[PathBuf], path: &Path) -> Result<()> {
         record,
         history,
     });
-    write_page(&runs.collect::<Vec<_>>(), path)
+    let runs = Vec::from_iter(runs);
+    write_page(&runs, path)?;
+    Ok(tables::comparison(&runs, names(&runs)))
 }
 
 /// Writes the page of these runs. It replaces an earlier page, and nothing else.
@@ -76,12 +79,15 @@ fn render(runs: &[ReportedRun]) -> Result<String> {
     );
     environment.add_filter("number", axis::number);
     environment.add_filter("clock", clock);
+    environment.add_filter("percent", |share: f64| format!("{:.1}%", 100.0 * share));
+    let summaries = Vec::from_iter(runs.iter().map(tables::RunSummary::of));
     let page = context! {
         style => include_str!("page.css"),
         script => include_str!("page.js"),
         version => env!("CARGO_PKG_VERSION"),
         names => names(runs),
-        runs => Serde(Vec::from_iter(runs.iter().map(tables::RunSummary::of))),
+        measured => tables::measured(&summaries),
+        runs => Serde(&summaries),
         charts => Serde(chart::charts(runs)),
         samples => Serde(tables::samples(runs)),
         settings => Serde(tables::settings(runs)),

@@ -5,7 +5,8 @@ use serde::Serialize;
 
 use super::{axis::number, run::ReportedRun};
 use crate::report::{
-    RecordedSetting, RunRecord, Sample, history::Curve, record::Comparison, times::clock,
+    AnswerScores, ClassScore, ConfusionMatrix, RecordedSetting, RunRecord, Sample, history::Curve,
+    record::Comparison, times::clock,
 };
 
 /// One run's state and results.
@@ -15,6 +16,8 @@ pub struct RunSummary<'a> {
     step: usize,
     /// The headline figures. Every run has the same labels, so that the runs line up in a table.
     figures: Vec<Figure>,
+    /// The scores of each class, if the expected answers are few.
+    classes: Vec<ClassScore>,
     /// Each phase's name, seconds and percentage.
     phases: Vec<(&'static str, f64, f64)>,
     utilisation: Option<String>,
@@ -43,6 +46,24 @@ impl<'a> RunSummary<'a> {
             [only] => Some(format!("at step {}", only.steps[0])),
             _ => None,
         };
+        let percent = |share: f64| format!("{}%", number(100.0 * share));
+        let answers = record.answers.as_ref();
+        let confusion = answers.and_then(|it| it.confusion.as_ref());
+        // The result may be the best checkpoint, and so not the curve's last point.
+        let (exact_match, exact_match_note) = match (answers, history.exact_match.points.last()) {
+            (
+                Some(&AnswerScores {
+                    step, exact_match, ..
+                }),
+                last,
+            ) if last.is_none_or(|point| point.steps[1] != step) => {
+                (Some(percent(exact_match)), Some(format!("at step {step}")))
+            }
+            (_, last) => (
+                last.map(|point| format!("{}%", number(point.mean))),
+                since(&history.exact_match, "%"),
+            ),
+        };
         let figures = [
             (
                 "Training loss",
@@ -54,14 +75,16 @@ impl<'a> RunSummary<'a> {
                 eval.map(|row| number(row.eval_loss)),
                 since(&history.eval_loss, ""),
             ),
+            ("Exact match", exact_match, exact_match_note),
             (
-                "Exact match",
-                history
-                    .exact_match
-                    .points
-                    .last()
-                    .map(|point| format!("{}%", number(point.mean))),
-                since(&history.exact_match, "%"),
+                "Macro F1",
+                confusion.map(ConfusionMatrix::macro_f1).map(percent),
+                None,
+            ),
+            (
+                "VQA accuracy",
+                answers.and_then(|it| it.vqa_accuracy).map(percent),
+                None,
             ),
             (
                 "Stop token ranks first",
@@ -98,11 +121,46 @@ impl<'a> RunSummary<'a> {
             figures: figures
                 .map(|(label, value, note)| Figure { label, value, note })
                 .into(),
+            classes: confusion.map_or_else(Vec::new, ConfusionMatrix::scores),
             phases: phases.into_iter().filter(|_| times.total() > 0.0).collect(),
             utilisation: record.utilisation().map(|used| used.to_string()),
             collective_wait: record.collective_wait.map(|wait| wait.to_string()),
         }
     }
+}
+
+/// The indices of the figures that any of the runs has.
+pub fn measured(runs: &[RunSummary]) -> Vec<usize> {
+    let is_measured = |&index: &usize| runs.iter().any(|run| run.figures[index].value.is_some());
+    let count = runs.first().map_or(0, |run| run.figures.len());
+    (0..count).filter(is_measured).collect()
+}
+
+/// A table with a column for each run: its steps and figures, and the settings that differ.
+pub fn comparison(runs: &[ReportedRun], names: Vec<String>) -> Vec<Vec<String>> {
+    let summaries = Vec::from_iter(runs.iter().map(RunSummary::of));
+    let of_each =
+        |cell: &dyn Fn(&RunSummary) -> Option<String>| Vec::from_iter(summaries.iter().map(cell));
+    let steps = |run: &RunSummary| match run.record.total_steps {
+        0 => Some(run.step.to_string()),
+        total => Some(format!("{} of {total}", run.step)),
+    };
+    let mut rows = vec![
+        ("Run", names.into_iter().map(Some).collect()),
+        ("Steps", of_each(&steps)),
+    ];
+    rows.extend(measured(&summaries).into_iter().map(|index| {
+        let values = of_each(&|run| run.figures[index].value.clone());
+        (summaries[0].figures[index].label, values)
+    }));
+    // The first row names the folders already.
+    let different = settings(runs).different.into_iter();
+    rows.extend(different.filter(|&(name, _)| name != "output_dir"));
+    let row = |(label, cells): (&str, Vec<Option<String>>)| {
+        let cells = cells.into_iter().map(|it| it.unwrap_or("–".into()));
+        [label.to_owned()].into_iter().chain(cells).collect()
+    };
+    rows.into_iter().map(row).collect()
 }
 
 /// One prompt, and what each run wrote for it.

@@ -6,7 +6,10 @@ use tempfile::TempDir;
 use super::*;
 use crate::{
     config::Settings,
-    report::{EvalRow, MetricsLine, RecordedSetting, Sample, Thumbnail, TrainRow},
+    report::{
+        AnswerScores, ConfusionMatrix, EvalRow, MetricsLine, RecordedSetting, Sample, Thumbnail,
+        TrainRow,
+    },
 };
 
 fn row(step: usize, loss: f64) -> MetricsLine {
@@ -88,6 +91,37 @@ fn a_sample_has_its_first_text_its_latest_and_a_small_image() {
     }
     assert_eq!(page.matches("data:image/jpeg;base64,").count(), 1);
     assert!(page.len() < 30_000, "{}", page.len());
+}
+
+#[test]
+fn the_classes_are_those_of_the_result_and_their_names_stay_text() {
+    let confusion = ConfusionMatrix {
+        classes: vec!["<b>".into(), "no".into()],
+        counts: vec![vec![3, 0, 1], vec![2, 2, 0]],
+    };
+    let record = RunRecord {
+        answers: Some(AnswerScores {
+            step: 4,
+            exact_match: 0.625,
+            vqa_accuracy: None,
+            confusion: Some(confusion),
+        }),
+        ..RunRecord::default()
+    };
+    let later = EvalRow {
+        eval_exact_match: Some(0.25),
+        ..EvalRow::new(8, 1.0, 2.0, 0.5)
+    };
+    let page = page(&record, &history([MetricsLine::Eval(later)]));
+    for part in [
+        "Exact match</dt><dd>62.5%<small>at step 4<",
+        r#"<td class="n">60.0%</td><td class="n">75.0%</td><td class="n">66.7%</td>"#,
+        r#""count right" style="--share:0.75">3<"#,
+        r#""count wrong" style="--share:0.5">2<"#,
+        r#"<td class="line">&lt;b&gt;<"#,
+    ] {
+        assert!(page.contains(part), "{part}");
+    }
 }
 
 #[test]
