@@ -124,6 +124,8 @@ impl ServeConfig {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
             .max_blocking_threads(PREPARERS)
+            // The tokenizer caches words for each thread, which would keep growing in one that lasts.
+            .thread_keep_alive(Duration::ZERO)
             .enable_all()
             .build()?;
         let url = base_url(listener.local_addr()?);
