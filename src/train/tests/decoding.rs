@@ -5,14 +5,18 @@ use candle_core::{Device, Tensor};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{BACKENDS, edited, elements, fixture, learner};
+use super::{BACKENDS, edited, elements, fixture, learner, learner_on};
 use crate::{
     Settings,
-    engine::{Engine, KvCost},
+    engine::{Engine, KvBudget, KvCost},
     generate::{self, Completion, FinishReason, Generator, Request, SamplingParams},
 };
 use ft_data::Tokenizer;
 use ft_models::nn::ParameterRole;
+use ft_runtime::{
+    backend::{Backend, gpu::Gpu},
+    kernels::cuda::emulator::Emulator,
+};
 
 /// A model with a longer context, whose recurrent heads forget slowly, so that a wrong state shows.
 fn engine(family: &str, backend: &str) -> Engine {
@@ -104,33 +108,45 @@ fn a_chunked_prefill_gives_the_log_probabilities_of_one_pass() {
     }
 }
 
+/// Checks random requests that share prefixes, in a cache with `room` for that many of the longest.
+fn check_random_requests(engine: &mut Engine, count: usize, sequences: usize, room: usize) {
+    let mut random = ChaCha8Rng::seed_from_u64(room as u64);
+    let requests = Vec::from_iter((0..count).map(|_| {
+        let mut prompt = tokens(random.random_range(0..3), random.random_range(1..70));
+        let own = random.random_range(0..3_u32).pow(3);
+        prompt.extend(tokens(random.random_range(0..9), own));
+        let is_scored = random.random_bool(0.3);
+        Request {
+            scored: usize::from(is_scored) * random.random_range(0..prompt.len()),
+            ..greedy(&prompt, random.random_range(0..10_usize).pow(2))
+        }
+    }));
+    let cost = KvCost::of(&engine.model);
+    let rows_only = cost.bytes(room, 160) - cost.bytes(room, 0);
+    engine.kv_budget = KvBudget {
+        bytes: cost.bytes(sequences.min(2 * room + 2), 0) + rows_only,
+        sequences,
+    };
+    assert_all_follow(engine, &requests);
+}
+
 #[test]
 fn random_requests_are_answered_rightly_in_a_cache_of_any_size() {
-    let mut random = ChaCha8Rng::seed_from_u64(0);
     for family in ["qwen3_5_text", "gemma4_text"] {
         let mut engine = engine(family, BACKENDS[0]);
         // The first cache holds every sequence, and in the others sequences preempt each other.
-        for (sequences, room) in [(48, 48), (12, 3), (4, 1)] {
-            let requests = Vec::from_iter((0..48).map(|_| {
-                let shared = tokens(random.random_range(0..3), random.random_range(1..70));
-                let own = tokens(
-                    random.random_range(0..9),
-                    random.random_range(0..3_u32).pow(3),
-                );
-                let prompt = [shared, own].concat();
-                Request {
-                    scored: random.random_range(0..prompt.len()) * random.random_range(0..5) / 4
-                        % prompt.len(),
-                    ..greedy(&prompt, random.random_range(0..7_usize).pow(2))
-                }
-            }));
-            let cost = KvCost::of(&engine.model);
-            engine.kv_budget.sequences = sequences;
-            engine.kv_budget.bytes =
-                cost.bytes(sequences, 0) + cost.bytes(room, 114) - cost.bytes(room, 0) * 2 / 3;
-            assert_all_follow(&mut engine, &requests);
+        for (sequences, room) in [(48, 48), (24, 3), (12, 1), (12, 0)] {
+            check_random_requests(&mut engine, 48, sequences, room);
         }
     }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn an_emulated_gpu_answers_random_requests() {
+    let gpu = |_: &Settings| -> Box<dyn Backend> { Box::new(Gpu::new(Emulator::new(90), 0)) };
+    let mut engine = learner_on(fixture("qwen3_5_text"), &[], gpu).engine;
+    check_random_requests(&mut engine, 5, 3, 1);
 }
 
 #[test]

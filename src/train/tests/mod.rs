@@ -1,3 +1,4 @@
+mod adapters;
 mod case;
 mod decoding;
 mod families;
