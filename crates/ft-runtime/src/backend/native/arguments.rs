@@ -82,6 +82,7 @@ pub(super) fn attend<'a>(
         k,
         v,
         spans: x[3].elements(),
+        key_rows: None,
         head_dim,
         scale,
         soft_cap,

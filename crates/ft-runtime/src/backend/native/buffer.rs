@@ -4,7 +4,12 @@
 use std::{cell::Cell, ops::Range, slice};
 
 use anyhow::Result;
+use bytemuck::zeroed_vec;
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Tensor};
+use half::bf16;
+
+use super::pages;
+use ft_graph::Shape;
 
 const CACHE_LINE: usize = 64;
 
@@ -35,15 +40,18 @@ impl CpuBuffer {
 
     /// A zeroed buffer that is aligned to a cache line. Its pages take no memory until they are
     /// written.
-    pub fn zeros(bytes: usize) -> Result<Self> {
-        let words = bytes.div_ceil(4);
-        let padded = Self::new(&Tensor::zeros(
-            words + CACHE_LINE / 4,
-            DType::F32,
-            &Device::Cpu,
-        )?)?;
-        let skip = padded.start.align_offset(CACHE_LINE) / 4;
-        Self::new(&padded.tensor.narrow(0, skip, words)?)
+    pub fn zeros(shape: &Shape) -> Result<Self> {
+        let (elements, size) = (shape.elements(), shape.dtype.size_in_bytes());
+        let length = elements + CACHE_LINE / size;
+        let padded = Self::new(&match shape.dtype {
+            // Candle would write each bf16 zero, where it leaves the other dtypes to `calloc`.
+            DType::BF16 => Tensor::from_vec(zeroed_vec::<bf16>(length), length, &Device::Cpu)?,
+            dtype => Tensor::zeros(length, dtype, &Device::Cpu)?,
+        })?;
+        pages::prefer_huge(padded.addresses());
+        let skip = padded.start.align_offset(CACHE_LINE) / size;
+        let aligned = padded.tensor.narrow(0, skip, elements)?;
+        Self::new(&aligned.reshape(&shape.dims[..])?)
     }
 
     pub fn tensor(&self) -> &Tensor {
@@ -52,6 +60,10 @@ impl CpuBuffer {
 
     pub fn len(&self) -> usize {
         self.length
+    }
+
+    pub fn addresses(&self) -> Range<usize> {
+        self.region(self.length).addresses()
     }
 
     /// The region of the buffer's first `length` bytes.

@@ -7,6 +7,7 @@ use super::{
         accumulator, adamw_step, attend, bounds, first, gradients, head, head_gradients, norm,
         vocab_shard, write_totals,
     },
+    generation,
     kernel::Kernel,
     operand::{InputOperand, OutputOperand, float, is_readable},
     quantized, recurrent,
@@ -223,7 +224,8 @@ impl CpuLowering {
             Composite::QuantizedMatmul(op) => {
                 quantized::quantized_matmul(op, self.int8_engine(), inputs)?
             }
-            Composite::PagedAttention(_) | Composite::Sample(_) => return None,
+            Composite::PagedAttention(op) => generation::paged_attention(op, engine),
+            Composite::Sample(op) => generation::sample(op),
             // Only the GPU backend runs the pass that emits these ops.
             Composite::RmsNormAdd(_) | Composite::RmsNormRope(_) => return None,
         })

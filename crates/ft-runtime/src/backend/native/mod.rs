@@ -3,9 +3,11 @@
 mod arguments;
 mod buffer;
 mod executable;
+mod generation;
 mod kernel;
 mod lower;
 mod operand;
+mod pages;
 mod quantized;
 mod recurrent;
 mod scratch;
@@ -13,7 +15,7 @@ mod scratch;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::{Backend, Feeds, Probe, Program, check_input, ranks::check_mesh};
@@ -23,7 +25,7 @@ use crate::{
 };
 pub(super) use buffer::{CpuBuffer, borrow};
 use executable::{CpuExecutable, RunBuffers};
-use ft_graph::{Builder, Graph, Input, Op, Shape, passes::decompose};
+use ft_graph::{Builder, Composite, Graph, Input, Node, Op, Shape, passes::decompose};
 use lower::CpuLowering;
 
 /// The size of a program's working buffers: those on the device, and those offloaded to the host.
@@ -43,6 +45,8 @@ pub struct Native {
     /// Working buffers, largest first. All programs share them, since only one runs at a time.
     slots: Vec<CpuBuffer>,
     programs: Vec<CpuExecutable>,
+    /// Whether the weights have been moved into huge pages.
+    has_huge_pages: bool,
 }
 
 impl Native {
@@ -77,6 +81,7 @@ impl Native {
             state: HashMap::new(),
             slots: Vec::new(),
             programs: Vec::new(),
+            has_huge_pages: false,
         })
     }
 
@@ -104,7 +109,7 @@ impl Native {
                     Some(pair) => inputs[pair.input]
                         .force_contiguous()?
                         .reshape(&shape.dims[..])?,
-                    None => Tensor::zeros(&shape.dims[..], shape.dtype, &Device::Cpu)?,
+                    None => CpuBuffer::zeros(shape)?.tensor().clone(),
                 },
             );
         }
@@ -151,6 +156,20 @@ impl Native {
         untuned.map(ToString::to_string).collect()
     }
 
+    /// Moves the weights into huge pages when generation begins. Training reads each weight for many rows,
+    /// and would gain too little to pay for the copy.
+    fn prepare_to_decode(&mut self, graph: &Graph) {
+        let attends = |node: &Node| matches!(node.op, Op::Composite(Composite::PagedAttention(_)));
+        if self.has_huge_pages || !graph.nodes.iter().any(attends) {
+            return;
+        }
+        self.has_huge_pages = true;
+        let is_weight = |input: &&Input| graph.updates.iter().all(|it| it.0 != input.value);
+        let weights = graph.state.iter().filter(is_weight);
+        let buffers = weights.filter_map(|input| self.state.get(&*input.name));
+        pages::make_huge(buffers.map(CpuBuffer::addresses));
+    }
+
     fn has_bf16(&self) -> bool {
         !matches!(self.lowering.bf16, MatmulEngine::Gemm(_))
     }
@@ -186,6 +205,15 @@ impl Backend for Native {
         Ok(())
     }
 
+    fn put_zeros(&mut self, name: &str, shape: &Shape) -> Result<()> {
+        self.state.insert(name.into(), CpuBuffer::zeros(shape)?);
+        Ok(())
+    }
+
+    fn commits_lazily(&self) -> bool {
+        true
+    }
+
     fn get(&self, name: &str) -> Result<Tensor> {
         let buffer = self
             .state
@@ -203,16 +231,23 @@ impl Backend for Native {
 
     fn compile(&mut self, graph: Graph) -> Result<Program> {
         check_mesh(&graph, &self.world)?;
+        self.prepare_to_decode(&graph);
         let executable = CpuExecutable::new(graph, self.lowering)?;
         for (index, size) in executable.slot_sizes().enumerate() {
+            let words = Shape::new(DType::F32, [size.div_ceil(4)]);
             match self.slots.get_mut(index) {
                 Some(slot) if slot.len() >= size => {}
-                Some(slot) => *slot = CpuBuffer::zeros(size)?,
-                None => self.slots.push(CpuBuffer::zeros(size)?),
+                Some(slot) => *slot = CpuBuffer::zeros(&words)?,
+                None => self.slots.push(CpuBuffer::zeros(&words)?),
             }
         }
         self.programs.push(executable);
         Ok(Program(self.programs.len() - 1))
+    }
+
+    fn unload_from(&mut self, first: Program) -> Result<()> {
+        self.programs.truncate(first.0);
+        Ok(())
     }
 
     fn run(&mut self, program: Program, feeds: &Feeds, probe: Probe) -> Result<Vec<Tensor>> {

@@ -4,7 +4,7 @@ use super::{lower::CpuLowering, operand::float};
 use crate::kernels::cpu::{attention, gated_delta_rule, int8, linear_cross_entropy, matmul};
 use ft_graph::{
     Composite, Graph, Op, Primitive,
-    ops::{Attention, LinearCrossEntropy},
+    ops::{Attention, LinearCrossEntropy, PagedAttention},
 };
 
 /// Estimates a graph's scratch bytes. Each kind of kernel keeps the buffers of its largest call.
@@ -67,6 +67,15 @@ pub fn bytes(graph: &Graph, lowering: CpuLowering, threads: usize) -> usize {
                 },
                 columns / head_dim,
                 head_dim,
+                threads,
+            ));
+        } else if let Composite::PagedAttention(PagedAttention(op)) = *op {
+            // No sequence is longer than the cache or than the list of its rows.
+            let [cached, listed] = [1, 4].map(|input| graph.shape(node.inputs[input]).dims[0]);
+            attention = attention.max(attention::Attention::paged_scratch_bytes(
+                cached.min(listed),
+                columns / op.head_dim,
+                op.head_dim,
                 threads,
             ));
         } else if let (&Composite::GatedDeltaRule(op), Op::Backward(_)) = (op, &node.op) {

@@ -116,6 +116,18 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// Like [`prefetch`], but only into the L2 cache, which can have many more lines on their way from memory.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn prefetch_to_l2<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the prefetch instruction, which never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    let _ = address;
+}
+
 /// Prefetches the memory one page past this element, since the CPU's own prefetcher stops at page
 /// boundaries.
 #[inline(always)]
@@ -240,4 +252,11 @@ pub fn dot<S: Simd, T: Element, U: Element>(simd: S, a: &[T], b: &[U]) -> f32 {
         sum = load(simd, a, at).mul_add(load(simd, b, at), sum);
     }
     sum.reduce_sum()
+}
+
+/// The sums of each two neighbouring lanes: those of `a`, and then those of `b`.
+#[inline(always)]
+pub fn sum_pairs<S: Simd>(a: Lanes<S>, b: Lanes<S>) -> Lanes<S> {
+    let (even, odd) = a.deinterleave(b);
+    even + odd
 }

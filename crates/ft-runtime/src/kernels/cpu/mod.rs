@@ -12,6 +12,8 @@ pub mod attention;
 pub mod blockwise;
 pub mod causal_conv;
 pub mod clamp;
+#[cfg(target_arch = "x86_64")]
+mod dots;
 pub mod elementwise;
 pub mod embedding;
 mod float;
@@ -25,6 +27,7 @@ pub mod norm;
 mod parallel;
 pub mod recurrence;
 pub mod rope;
+pub mod sample;
 mod scratch;
 
 pub use float::Float;

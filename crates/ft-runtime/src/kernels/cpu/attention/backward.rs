@@ -33,7 +33,7 @@ impl Attention<'_> {
     /// context parallelism there are also keys that no query attends to.
     pub fn backward(self, out: Matrix, lse: Matrix, d_out: Matrix, gradients: AttentionGradients) {
         let AttentionGradients { mut dq, dk, dv } = gradients;
-        let (heads, tokens) = (self.heads_in_a_task(), self.k.rows());
+        let (heads, tokens) = (self.heads_in_a_task(self.segments().count()), self.k.rows());
         let parts = self.heads() / heads;
         // Tasks that share a KV head would race on its dk and dv, so each has its own accumulators, which
         // are summed at the end.

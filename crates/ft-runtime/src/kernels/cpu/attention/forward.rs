@@ -21,12 +21,22 @@ const TASK_QUERIES: usize = 16 * QUERY_BLOCK;
 impl Attention<'_> {
     /// Writes the output, and the logsumexp of each query's logits to `lse` (queries by heads) for the
     /// backward pass.
-    pub fn forward(self, mut out: MatrixMut, mut lse: MatrixMut) {
-        let (mut tasks, heads) = (Vec::new(), self.heads_in_a_task());
-        for queries in self
-            .segments()
-            .flat_map(|segment| blocks(segment, TASK_QUERIES))
-        {
+    pub fn forward(self, out: MatrixMut, lse: MatrixMut) {
+        self.forward_segments(&Vec::from_iter(self.segments()), out, lse);
+    }
+
+    /// Like [`Self::forward`], for the rows of only these segments.
+    pub(super) fn forward_segments(
+        self,
+        segments: &[Range<usize>],
+        mut out: MatrixMut,
+        mut lse: MatrixMut,
+    ) {
+        let (mut tasks, heads) = (Vec::new(), self.heads_in_a_task(segments.len()));
+        for queries in (segments.iter()).flat_map(|segment| blocks(segment.clone(), TASK_QUERIES)) {
+            let skipped = queries.start + out.rows() - self.spans.len();
+            out.take_rows(skipped);
+            lse.take_rows(skipped);
             let (mut out, mut lse) = (out.take_rows(queries.len()), lse.take_rows(queries.len()));
             let with_outputs = |task| {
                 (
@@ -60,7 +70,11 @@ fn run<S: Simd, T: Element>(simd: S, task: &AttentionTask, mut out: MatrixMut, m
         head_dim,
         ..
     } = task.attention;
-    let [k, v] = task.keys_and_values();
+    let gathered = task.gathered::<T>();
+    let [k, v] = match &gathered {
+        Some(copies) => copies.each_ref().map(Scratch::view),
+        None => task.keys_and_values(),
+    };
     let (k_t, v) = (engine.pack(k.t()), engine.pack(v));
     let mut scores = Scratch::<f32>::new(QUERY_BLOCK, KEY_BLOCK + LANES);
     let mut weights = Scratch::<T>::new(QUERY_BLOCK, KEY_BLOCK + 2 * LANES);

@@ -4,18 +4,21 @@
 //! It then takes the queries a block at a time, and skips the blocks of keys that the mask hides.
 
 mod backward;
+mod decode;
 mod forward;
+mod paged;
 
 use std::{cmp::Reverse, ops::Range};
 
 use fearless_simd::prelude::*;
 
 use super::{
-    Matrix, MatrixMut,
+    Element, Matrix, MatrixMut,
     lanes::{LANES, Lanes, load, soft_cap, splat},
     matmul::{ALIGNMENT, MatmulEngine},
     parallel::blocks,
     recurrence::runs,
+    scratch::Scratch,
 };
 
 pub use backward::AttentionGradients;
@@ -34,6 +37,8 @@ pub struct Attention<'a> {
     /// The attention mask. A query with `[first, own, end]` attends to the keys `first..end`, and its own
     /// token is key `own`.
     pub spans: &'a [[u32; 3]],
+    /// For a paged KV cache, the row of `k` and `v` that holds each key. The backward pass ignores it.
+    pub key_rows: Option<&'a [u32]>,
     pub head_dim: usize,
     pub scale: f32,
     pub soft_cap: Option<f32>,
@@ -79,6 +84,11 @@ impl<'a> Attention<'a> {
     }
 
     #[inline(always)]
+    fn cache_row(&self, key: usize) -> usize {
+        self.key_rows.map_or(key, |rows| rows[key] as usize)
+    }
+
+    #[inline(always)]
     fn visible(&self, query: usize) -> Range<usize> {
         let [first, own, end] = self.spans[query].map(|index| index as usize);
         let oldest = self
@@ -103,8 +113,8 @@ impl<'a> Attention<'a> {
 
     /// How many heads a task takes: all that share a KV head if that leaves enough tasks to balance the
     /// threads, and otherwise one.
-    fn heads_in_a_task(&self) -> usize {
-        let groups = self.segments().count() * self.heads() / self.group();
+    fn heads_in_a_task(&self, segments: usize) -> usize {
+        let groups = segments * self.heads() / self.group();
         if groups >= 4 * rayon::current_num_threads() {
             self.group()
         } else {
@@ -175,14 +185,30 @@ impl<'a> AttentionTask<'a> {
             .slice_columns(self.attention.columns_of(head))
     }
 
+    /// The columns of `k` and `v` for the task's KV head.
+    fn kv_head(&self) -> [Matrix<'a>; 2] {
+        let Attention { k, v, .. } = self.attention;
+        let head = self.heads.start / self.attention.group();
+        [k, v].map(|x| x.slice_columns(self.attention.columns_of(head)))
+    }
+
     fn keys_and_values(&self) -> [Matrix<'a>; 2] {
-        let columns = self
-            .attention
-            .columns_of(self.heads.start / self.attention.group());
-        [self.attention.k, self.attention.v].map(|x| {
-            x.slice_rows(self.keys.clone())
-                .slice_columns(columns.clone())
-        })
+        self.kv_head().map(|x| x.slice_rows(self.keys.clone()))
+    }
+
+    /// A copy of the task's keys and values, if they are in a paged KV cache.
+    fn gathered<T: Element>(&self) -> Option<[Scratch<T>; 2]> {
+        let rows = &self.attention.key_rows?[self.keys.clone()];
+        Some(self.kv_head().map(|cache| {
+            let mut copy = Scratch::new(rows.len(), cache.columns());
+            for (key, &row) in rows.iter().enumerate() {
+                if let Some(&ahead) = rows.get(key + LANES) {
+                    cache.prefetch_row(ahead as usize);
+                }
+                copy.row(key).copy_from_slice(cache.row(row as usize));
+            }
+            copy
+        }))
     }
 
     /// The blocks of keys that a block of queries attends to, relative to the task's first key.

@@ -5,6 +5,8 @@
 //! while it is still in cache. The sums are exact, so every engine and thread count gives the same bits.
 
 mod engine;
+#[cfg(target_arch = "x86_64")]
+mod gemv;
 mod operand;
 #[cfg(target_arch = "x86_64")]
 mod pack;
@@ -34,7 +36,7 @@ use super::{
 };
 use rotation::rotate;
 
-/// Up to this many rows, as in decoding, the weight is read in place instead of being packed.
+/// Up to this many rows, as in decoding, plain loops over the weight in place beat packing it.
 const FEW_ROWS: usize = 3;
 /// The fewest rows that are worth packing a block of the weight for again, and the most whose
 /// partial sums stay in cache.
@@ -49,11 +51,11 @@ pub fn matmul(
     mut out: MatrixMut,
     mode: Write,
 ) {
-    let is_decoding = x.rows() <= FEW_ROWS && weight.codes.transposed;
-    let engine = if is_decoding {
-        Int8Engine::PORTABLE
-    } else {
-        engine
+    let (engine, is_decoding) = match weight.codes {
+        #[cfg(target_arch = "x86_64")]
+        codes if gemv::suits(engine, x.rows(), codes) => (engine, true),
+        codes if codes.transposed && x.rows() <= FEW_ROWS => (Int8Engine::PORTABLE, true),
+        _ => (engine, false),
     };
     let (panels, threads) = (out.columns().div_ceil(PANEL), rayon::current_num_threads());
     // A narrow result is also split by rows, so that the threads finish together.
@@ -70,6 +72,11 @@ pub fn matmul(
         .rows()
         .div_ceil(x.rows().div_ceil(height))
         .next_multiple_of(engine.tile_rows());
+    // In decoding each thread streams one contiguous share of the weight, so that no prefetch is wasted.
+    let width = match is_decoding {
+        true => out.columns().div_ceil(threads).next_multiple_of(BLOCK),
+        false => PANEL,
+    };
 
     // Long inputs go in bands, which bounds the memory of their quantised copy.
     for band in blocks(0..x.rows(), height * (TASK_ROWS.end / height).max(wanted)) {
@@ -77,28 +84,24 @@ pub fn matmul(
         let mut tasks = Vec::new();
         for rows in blocks(0..band.len(), height) {
             let mut out = out.take_rows(rows.len());
-            for columns in blocks(0..out.columns(), PANEL) {
+            for columns in blocks(0..out.columns(), width) {
                 tasks.push((rows.clone(), columns.start, out.take_columns(columns.len())));
             }
         }
         map(tasks, |(rows, first, mut out)| {
-            let (start, columns) = (
-                rows.start,
-                first..first + out.columns().next_multiple_of(BLOCK),
-            );
-            let scales = &weight.outer_scales[columns.clone()];
-            multiply_panel(
-                &left,
-                rows,
-                weight.codes.slice_columns(columns),
-                &mut |sums| {
+            for panel in blocks(first..first + out.columns(), PANEL) {
+                let (start, mut out) = (rows.start, out.take_columns(panel.len()));
+                let columns = panel.start..panel.end.next_multiple_of(BLOCK);
+                let scales = &weight.outer_scales[columns.clone()];
+                let codes = weight.codes.slice_columns(columns);
+                multiply_panel(&left, rows.clone(), codes, &mut |sums| {
                     out.view()
                         .prefetch_row(sums.row - start + engine.tile_rows());
                     with_element!(out.float(), T => {
                         vectorized!(simd => write_row::<_, T>(simd, sums, scales, rotates_output, out.row(sums.row - start), mode))
                     })
-                },
-            );
+                });
+            }
         });
     }
 }

@@ -21,7 +21,9 @@ pub fn multiply_panel(
 ) {
     assert!(right.columns <= PANEL && right.depth == left.words * left.engine.codes_per_word());
     #[cfg(target_arch = "x86_64")]
-    if left.engine != Int8Engine::PORTABLE {
+    if super::gemv::suits(left.engine, rows.len(), right) {
+        return super::gemv::multiply(left, rows, right, finish);
+    } else if left.engine != Int8Engine::PORTABLE {
         return packed(left, rows, right, finish);
     }
     for row in rows {

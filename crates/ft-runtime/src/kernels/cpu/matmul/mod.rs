@@ -17,6 +17,8 @@ mod prefetcher;
 pub(super) mod small;
 #[cfg(target_arch = "x86_64")]
 mod strips;
+#[cfg(test)]
+mod tests;
 
 pub(super) use blocked::matmul_serial;
 pub use engine::MatmulEngine;
@@ -30,6 +32,10 @@ use super::{
     scratch::Scratch,
 };
 use gemv::FEW_ROWS;
+
+/// Up to this many rows, transposing the result costs less than packing the weight.
+#[cfg(target_arch = "x86_64")]
+const SWAPPED_ROWS: usize = 96;
 
 /// Writes `scale` times the sum of `left @ right` over the terms, using all threads.
 pub fn matmul(
@@ -64,7 +70,7 @@ pub fn matmul(
 /// Like [`matmul`], for any kind of right operand. Each thread computes a rectangle of the result.
 pub fn in_tiles<'a>(
     engine: MatmulEngine,
-    terms: &[(Matrix, impl RightOperand<'a>)],
+    terms: &[(Matrix<'a>, impl RightOperand<'a>)],
     scale: f32,
     out: MatrixMut,
     mode: Write,
@@ -88,11 +94,35 @@ pub fn in_tiles<'a>(
             })
             .collect();
         if gemv::suits(engine, &terms, &out) {
-            gemv::multiply(&terms, scale, out, mode);
+            gemv::multiply(engine, &terms, scale, out, mode);
+        } else if let Some(swapped) = swapped(engine, &terms, &out) {
+            matmul_serial(engine, &swapped, scale, out.t(), mode, None);
         } else {
             matmul_serial(engine, &terms, scale, out, mode, None);
         }
     });
+}
+
+/// The terms of the result's transpose, if that is faster to compute. For a batch of decoding sequences it
+/// is: the few rows of activations are packed, and the weight is read in place as it streams from memory.
+fn swapped<'a>(
+    engine: MatmulEngine,
+    terms: &[(Matrix<'a>, impl RightOperand<'a>)],
+    out: &MatrixMut,
+) -> Option<Vec<(Matrix<'a>, Matrix<'a>)>> {
+    let suits = match engine {
+        #[cfg(target_arch = "x86_64")]
+        MatmulEngine::Avx512Bf16(_) => out.rows() <= SWAPPED_ROWS && !out.view().is_transposed(),
+        _ => false,
+    };
+    if !suits {
+        return None;
+    }
+    (terms.iter().map(|&(left, right)| {
+        let weight = right.in_place().filter(|it| it.is_transposed())?;
+        Some((weight.t(), left.t()))
+    }))
+    .collect()
 }
 
 fn threads_for<R>(terms: &[(Matrix, R)], out: &MatrixMut) -> usize {

@@ -5,6 +5,7 @@
 //! cache line. Pairs of the left operand are broadcast straight from memory.
 #![allow(unsafe_code)]
 
+mod gemv;
 mod output;
 mod pack;
 mod tile;
@@ -69,6 +70,13 @@ impl Supported {
             rows,
             columns,
         }
+    }
+
+    /// Adds `scale * x @ weightᵀ` to `sum`, for bf16 operands whose rows are whole cache lines.
+    pub(super) fn add_dots(self, x: Matrix, weight: Matrix, scale: f32, sum: MatrixMut) {
+        assert!(x.columns() == weight.columns() && x.columns().is_multiple_of(LINE));
+        // SAFETY: a `Supported` exists only if the CPU has AVX-512 BF16, BW and VL.
+        unsafe { gemv::add(x, weight, scale, sum) }
     }
 
     pub(super) fn multiply(
