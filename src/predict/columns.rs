@@ -23,7 +23,7 @@ pub(super) struct Columns {
     places: HashMap<String, usize>,
     /// The input's schema, if all its files are Parquet or Arrow and agree. It covers the first columns.
     pub schema: Option<SchemaRef>,
-    /// The columns that have a type which only Parquet and Arrow can hold.
+    /// The columns that have values which only Parquet and Arrow can hold.
     pub binary_only: BTreeSet<String>,
 }
 
@@ -84,7 +84,6 @@ impl Columns {
             if let Some(array) = batch.map(|batch| batch.column(place))
                 && cell.value.is_null()
                 && array.is_valid(row.index)
-                && !array.data_type().is_floating()
                 && !array.data_type().is_null()
             {
                 self.binary_only.insert(name.clone());

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use arrow_schema::DataType;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tempfile::{NamedTempFile, TempPath};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -136,7 +138,14 @@ pub(super) fn rows(source: &DataSource) -> impl Iterator<Item = Result<ReadRow>>
 
 fn cells(chunk: &Chunk, index: usize, row: &Row) -> Cells {
     let written = chunk.json_cells(index);
-    let cells = row.fields.clone().into_iter().map(|(name, value)| {
+    let cells = row.fields.clone().into_iter().enumerate();
+    let cells = cells.map(|(place, (name, mut value))| {
+        // The reader gives such a time in UTC, and does not say so.
+        if let (Some(batch), Value::String(time)) = (chunk.batch(), &mut value)
+            && let DataType::Timestamp(_, Some(_)) = batch.column(place).data_type()
+        {
+            time.push_str("+00:00");
+        }
         let cell = match written.get(&name) {
             Some(written) => Cell::written(value, written),
             None => Cell::new(value),

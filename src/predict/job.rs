@@ -52,7 +52,7 @@ impl FileJob {
         if !(claim.as_ref()).is_some_and(|it| it.format.is_columnar() && columns.schema.is_some()) {
             for name in &columns.binary_only {
                 log::warn!(
-                    "the column `{name}` has a type that only .parquet and .arrow output keep"
+                    "the column `{name}` has values that only .parquet and .arrow output keep"
                 );
             }
         }
@@ -87,7 +87,7 @@ impl FileJob {
                 Task::scoring(prompter.answered(&parsed.fields, &task.choices, locate)?)
             })
         };
-        pipeline::run(&mut generator, rows, ask, skips, |finished| {
+        pipeline::run(&mut generator, rows, ask, settings, |finished| {
             for (row, results) in finished {
                 let (answer, tokens) = match results {
                     Ok(results) if results.is_empty() => (Answer::default(), 0),

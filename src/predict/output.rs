@@ -77,8 +77,10 @@ impl OutputClaim {
         let (path, format) = (self.path.clone(), self.format);
         let open = || {
             if let Some(fingerprint) = &self.restart {
-                if path.exists() {
-                    fs::remove_file(&path)?;
+                match (path.exists(), format.has_lines()) {
+                    (true, true) => fs::write(&path, "")?,
+                    (true, false) => fs::remove_file(&path)?,
+                    (false, _) => {}
                 }
                 self.journal.restart(fingerprint)?;
             }

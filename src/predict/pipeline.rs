@@ -7,13 +7,14 @@ use std::thread;
 use anyhow::{Error, Result};
 
 use super::input::{InputRow, ReadRow};
+use crate::config::Settings;
 use crate::generate::{Completion, Generator, Request, RequestId};
 use ft_data::source::{Origin, Row};
 
 /// For each sequence that can run, the most rows that are held: running, queued, or finished and behind
 /// a slower row.
 const ROWS_PER_SEQUENCE: usize = 32;
-/// The most bytes of cells and pixels in the rows that are held.
+/// The most bytes of cells and pixels in the rows that are held, or an eighth of `max_memory` if less.
 const HELD_BYTES: usize = 1 << 30;
 /// How many rows are made ready while the engine works, without images and with them.
 const ROWS_AHEAD: [usize; 2] = [256, 4];
@@ -38,16 +39,18 @@ struct Window {
 }
 
 /// Runs the requests that `ask` makes for each row, on a thread of its own. `take` gets the rows that
-/// each step finishes, in order. Unless `skips`, no row is read after one that is bad.
+/// each step finishes, in order. Without `skip_bad_rows`, no row is read after one that is bad.
 pub(super) fn run(
     generator: &mut Generator,
     rows: impl Iterator<Item = Result<ReadRow>> + Send,
     ask: impl Fn(&InputRow, Row) -> Result<Vec<Request>> + Send,
-    skips: bool,
+    settings: &Settings,
     mut take: impl FnMut(Vec<Finished>) -> Result<()>,
 ) -> Result<()> {
     let reads_images = matches!(generator.models()[0].tokenizer.processor(), Ok(Some(_)));
-    let sequences = generator.max_num_seqs();
+    let (sequences, skips) = (generator.max_num_seqs(), settings.data.skip_bad_rows);
+    let share = settings.max_memory.map(|it| (it.0 as usize).div_ceil(8));
+    let held_bytes = share.unwrap_or(usize::MAX).clamp(1, HELD_BYTES);
     thread::scope(|scope| {
         let (send, ready) = mpsc::sync_channel(ROWS_AHEAD[usize::from(reads_images)]);
         scope.spawn(move || {
@@ -64,7 +67,7 @@ pub(super) fn run(
             while let Some(rows) = &mut ready
                 && generator.pending() < 2 * sequences
                 && window.rows.len() < ROWS_PER_SEQUENCE * sequences
-                && window.bytes < HELD_BYTES
+                && window.bytes < held_bytes
             {
                 let is_good = (rows.next().transpose()?)
                     .map(|(row, requests)| window.submit(generator, row, requests));

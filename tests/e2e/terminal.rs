@@ -1,10 +1,13 @@
-//! What reaches a terminal: no control codes from data, and no step line that wraps.
+//! What reaches a terminal: no control codes from data, no step line that wraps, and line editing.
 
-use std::process::Command;
+use std::fs;
+use std::io::Write;
+use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::support::{Sandbox, json_lines, run};
+use crate::resuming::Running;
+use crate::support::{Sandbox, json_lines, read_text, run};
 
 /// Control codes that clear the screen (in C0 and C1 form), and a right-to-left override.
 const CODES: &str = "\u{1b}[2J\u{9b}2J\u{202e}";
@@ -69,4 +72,35 @@ fn control_codes_in_rows_and_names_are_shown_as_text_and_kept_in_data() {
         !mistyped.contains(['\u{1b}', '\u{9b}', '\u{202e}']),
         "{mistyped:?}"
     );
+}
+
+#[test]
+fn a_typed_line_can_be_edited_and_recalled_and_only_answers_are_printed() {
+    let sandbox = Sandbox::offline().with_models();
+    let chat = [
+        "generate",
+        "llama",
+        "--raw",
+        "--max-new-tokens=5",
+        "bf16=false",
+    ];
+    let one = [&chat[..2], &["the otter"], &chat[2..]].concat();
+    let expected = sandbox.ft(one).succeeds().stdout;
+
+    let words = [&[env!("CARGO_BIN_EXE_ft")], &chat[..]].concat();
+    let line = shlex::try_join(words).unwrap() + " >answers";
+    let mut script = sandbox.enter(Command::new("script"));
+    script.args(["--quiet", "--flush", "--command", &line, "screen"]);
+    script.envs([("SHELL", "/bin/sh"), ("TERM", "xterm")]);
+    let mut terminal = Running::start(script.stdin(Stdio::piped()));
+    let mut keyboard = terminal.0.stdin.take().unwrap();
+    // Ctrl-A goes to the line's start, the up arrow recalls the line, and Ctrl-D ends the chat.
+    for (earlier, keys) in ["otter\x01the \r", "\x1b[A\r", "\x04"].iter().enumerate() {
+        // The editor turns bracketed paste on each time that it starts to read a line.
+        let is_reading = |screen: String| screen.matches("\x1b[?2004h").count() > earlier;
+        terminal.until(|| fs::read_to_string(sandbox.path("screen")).is_ok_and(is_reading));
+        keyboard.write_all(keys.as_bytes()).unwrap();
+    }
+    assert!(terminal.0.wait().unwrap().success());
+    assert_eq!(read_text(sandbox.path("answers")), expected.repeat(2));
 }

@@ -21,7 +21,7 @@ struct Guide {
     writes: &'static [&'static str],
 }
 
-const GUIDES: [Guide; 12] = [
+const GUIDES: [Guide; 13] = [
     Guide {
         name: "chat-model",
         prepare: |sandbox, page| write_sample(sandbox, page, "jsonl", "chats.jsonl"),
@@ -34,7 +34,11 @@ const GUIDES: [Guide; 12] = [
         prepare: |sandbox, page| write_sample(sandbox, page, "csv", "tickets.csv"),
         shorten: "",
         prints: &["⟦bug<end>", "Exact match"],
-        writes: &["predictions.jsonl", "runs/tickets/report.html"],
+        writes: &[
+            "predictions.jsonl",
+            "runs/tickets/report.html",
+            "classified.csv",
+        ],
     },
     Guide {
         name: "export-gguf",
@@ -100,6 +104,13 @@ const GUIDES: [Guide; 12] = [
         writes: &[],
     },
     Guide {
+        name: "serve",
+        prepare: |_, _| (),
+        shorten: "max_steps=8 eval_exact_match=false",
+        prints: &["http://127.0.0.1:"],
+        writes: &["dates.gguf", "dates-model/config.json", "Modelfile"],
+    },
+    Guide {
         name: "tpu",
         prepare: |sandbox, _| drop(sandbox.copy(fixture("models/llama"), "shakespeare")),
         shorten: "--debug backend=cpu bf16=false max_steps=2 sample_max_new_tokens=4",
@@ -118,7 +129,7 @@ const GUIDES: [Guide; 12] = [
         },
         shorten: "max_steps=2 sample_max_new_tokens=4",
         prints: &["⟦a teapot", "VQA accuracy"],
-        writes: &["answers.jsonl"],
+        writes: &["answers.jsonl", "photo-answers.csv"],
     },
 ];
 

@@ -1,11 +1,13 @@
 //! Each format in and out, with the rows' own columns and cells unchanged.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
 
 use arrow_array::types::Int8Type;
 use arrow_array::*;
-use parquet::arrow::{ArrowWriter, arrow_reader::ParquetRecordBatchReader};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
 use serde_json::{Value, json};
 
 use super::{completions, generate, printed, write_rows};
@@ -117,14 +119,19 @@ fn parquet_columns_keep_their_types() {
         ),
     ];
     let input = RecordBatch::try_from_iter(columns).unwrap();
+    let features = HashMap::from([("huggingface".to_owned(), "{}".to_owned())]);
+    let schema = (*input.schema()).clone().with_metadata(features);
     let file = File::create(sandbox.path("rows.parquet")).unwrap();
-    let mut writer = ArrowWriter::try_new(file, input.schema(), None).unwrap();
+    let mut writer = ArrowWriter::try_new(file, schema.clone().into(), None).unwrap();
     writer.write(&input).unwrap();
     writer.close().unwrap();
 
     assert!(!convert(&sandbox, "rows.parquet", "out.parquet", "").contains("`took`"));
     let output = parquet_batch(&sandbox, "out.parquet");
     assert_eq!(output.project(&[0, 1, 2, 3, 4, 5]).unwrap(), input);
+    let file = File::open(sandbox.path("out.parquet")).unwrap();
+    let reader = ParquetRecordBatchReaderBuilder::try_new(file).unwrap();
+    assert_eq!(reader.schema().metadata, schema.metadata);
     convert(&sandbox, "rows.parquet", "out.arrow", "");
     let arrow = arrow_ipc::reader::FileReader::try_new(
         File::open(sandbox.path("out.arrow")).unwrap(),
@@ -134,6 +141,7 @@ fn parquet_columns_keep_their_types() {
     assert_eq!(arrow.columns()[..5], input.columns()[..5]);
     assert_eq!(&arrow["completion"], &output["completion"]);
     assert!(convert(&sandbox, "rows.parquet", "out.csv", "").contains("`took`"));
+    assert!(read_text(sandbox.path("out.csv")).contains("a,1,1970-01-01 00:00:00.001+00:00,"));
 }
 
 #[test]

@@ -31,17 +31,17 @@ const ANSWERS: [&str; 6] = [
     "labels",
 ];
 
-/// The row formats in order of precedence. Text is last, because a `text` column beside another
-/// format's columns is usually the whole example, answer included.
+/// The row formats in order of precedence. Training reads `prompt` only beside `completion`, so by itself
+/// it comes late. A `text` beside another format's columns is usually the whole example, answer included.
 const FORMATS: [RowFormat; 9] = [
     RowFormat::Tokens,
     RowFormat::Messages("messages"),
     RowFormat::Messages("conversations"),
-    RowFormat::Completion,
     RowFormat::Prefix,
     RowFormat::Question("answer"),
     RowFormat::Alpaca,
     RowFormat::Messages("contents"),
+    RowFormat::Completion,
     RowFormat::Text,
 ];
 
@@ -259,10 +259,15 @@ impl PromptReader {
                 && (has_images || !format.needs_images())
                 && self.mapping.targets().all(is_read)
         };
-        let first = match () {
-            () if self.text_field != "text" => Some(RowFormat::Text),
-            () if get(fields, "completion").is_some() => Some(RowFormat::Completion),
-            () => None,
+        // The trained format tells which columns training read, where the row's own do not.
+        let text = get(fields, "text").and_then(Value::as_str);
+        let is_alpaca_text = self.text_prompt == TextPrompt::Alpaca
+            && text.is_some_and(|text| text.contains(ALPACA_RESPONSE));
+        let is_plain = self.text_prompt == TextPrompt::Unchanged && !has_images;
+        let first = if self.text_field != "text" || is_alpaca_text {
+            Some(RowFormat::Text)
+        } else {
+            (is_plain || get(fields, "completion").is_some()).then_some(RowFormat::Completion)
         };
         let fitting = Vec::from_iter(first.into_iter().chain(FORMATS).filter(fits));
         let is_filled = |format: &&RowFormat| {

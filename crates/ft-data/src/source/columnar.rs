@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use arrow_array::{RecordBatch, RecordBatchReader};
+use arrow_array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
 use arrow_ipc::reader::{FileReader, StreamReader};
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
@@ -54,7 +54,11 @@ pub(super) fn parquet_chunks(file: File, name: Arc<str>) -> Result<Chunks> {
                 rows_per_chunk(group.num_rows() as usize, group.total_byte_size() as usize)
             })
             .fold(MAX_PARQUET_BATCH_ROWS, usize::min);
-        Ok(builder.with_batch_size(batch_rows).build()?)
+        // The reader's batches lack the schema's metadata, which a copy of the rows must keep.
+        let schema = builder.schema().clone();
+        let (batches, own) = (builder.with_batch_size(batch_rows).build()?, schema.clone());
+        let batches = batches.map(move |batch| batch?.with_schema(own.clone()));
+        Ok(RecordBatchIterator::new(batches, schema))
     })?;
     chunks(Box::new(reader), name, "Parquet")
 }

@@ -86,7 +86,7 @@ fn a_prompt_and_a_choice_have_the_tokens_of_training_with_or_without_the_label()
         ),
         (
             (&chat, TextPrompt::UserTurn),
-            json!({"instruction": "Sort.", "input": "It broke", "output": "bug", "history": [["a", "b"]]}),
+            json!({"instruction": "Sort.", "prompt": "unread", "output": "bug", "history": [["a", "b"]]}),
             json!({}),
         ),
         (
@@ -185,7 +185,8 @@ fn an_answer_inside_a_text_or_among_tokens_is_left_out() {
         "{text}"
     );
 
-    let alpaca = json!({"text": "### Instruction:\nHi\n\n### Response:\nHello"});
+    let alpaca =
+        json!({"instruction": "unread", "text": "### Instruction:\nHi\n\n### Response:\nHello"});
     let text = prompt_text(alpaca, json!({}), TextPrompt::Alpaca).unwrap();
     assert!(
         text.ends_with("### Instruction:\nHi\n\n### Response:\n"),
