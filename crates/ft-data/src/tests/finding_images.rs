@@ -82,7 +82,7 @@ fn a_faulty_image_is_named_with_its_row_before_any_batch() {
         (json!("."), ["the image", "not a file"]),
         (
             json!(BASE64_STANDARD.encode(&cut[..900])),
-            ["in this row", "cut short"],
+            ["embedded image", "cut short"],
         ),
         (
             json!("https://example.invalid/a.png"),
