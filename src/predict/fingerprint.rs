@@ -1,6 +1,6 @@
 //! Everything but the rows that decides a job's answers, so that two jobs' answers are never mixed.
 
-use std::fs;
+use std::{fs, iter};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -66,7 +66,7 @@ impl Fingerprint {
 fn model_hash(settings: &Settings) -> Result<String> {
     let revision = settings.model_revision.as_deref();
     let files = ModelFiles::open(&settings.model_name_or_path, revision)?;
-    let whole = |weights: &Weights| weights.hash(|_| Vec::from_iter([0..usize::MAX]));
+    let whole = |weights: &Weights| weights.hash(|_| iter::once(0..usize::MAX).collect());
     let (base, mut hasher) = (files.weights()?, Xxh3::new());
     match files.commit() {
         Some(commit) => hasher.update(commit.as_bytes()),

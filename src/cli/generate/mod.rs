@@ -123,11 +123,12 @@ impl Args {
             task,
             prompting,
         };
+        let check = |ranks| settings.mesh(ranks).map(drop);
         if is_alone {
+            check(1).map_err(BadConfig::mark)?;
             return work.run(&settings, &World::alone());
         }
         let devices = self.devices.map(NonZeroUsize::get);
-        let check = |ranks| settings.mesh(ranks).map(drop);
         launch::run(
             &for_ranks(work.into()),
             &settings,

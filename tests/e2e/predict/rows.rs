@@ -154,6 +154,7 @@ fn arguments_that_cannot_work_are_refused() {
         ("hello --choices a,b --temperature 1", "cannot be used with"),
         ("hello --min-p 2", "min_p"),
         ("--devices 2", "one device"),
+        ("hello tensor_parallelism=2", "--devices"),
     ] {
         refuses(&sandbox, &format!("llama {flags}"), &[words]);
     }
