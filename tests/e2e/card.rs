@@ -19,6 +19,12 @@ pub fn run_snippet(sandbox: &Sandbox, folder: &str, prompt: &str, image: Option<
         let blank = r#"Image.new("RGB", (224, 224))"#;
         code = code.replace(blank, &format!("Image.open({image:?})"));
     }
+    if code.contains("BitsAndBytesConfig") {
+        // bitsandbytes' AVX-512 kernel takes only widths that 32 divides, which a tiny model's are not.
+        let plain_kernel =
+            "import bitsandbytes; bitsandbytes.nn.modules.has_avx512bf16 = lambda: False";
+        code = format!("{plain_kernel}\n{code}");
+    }
     let mut command = sandbox.enter(python());
     command
         .current_dir(sandbox.path(folder))

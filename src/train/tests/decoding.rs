@@ -283,7 +283,8 @@ fn a_cancelled_request_gives_its_place_to_the_next() {
     let [running, waiting, last] =
         [50, 50, 1].map(|new| generator.submit(greedy(&tokens(1, 9), new)).unwrap());
     assert_eq!(generator.step().unwrap()[0].0, running);
-    [running, waiting].map(|id| generator.cancel(id));
+    generator.cancel(running);
+    generator.cancel(waiting);
     let parts = generator.step().unwrap();
     let found = Vec::from_iter(parts.iter().map(|(id, part)| (*id, part.finish)));
     assert_eq!(found, [(last, Some(FinishReason::Length))]);
