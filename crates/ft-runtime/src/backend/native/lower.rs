@@ -93,6 +93,9 @@ impl CpuLowering {
         Some(match *op {
             Primitive::Reshape(_) | Primitive::Detach => Kernel::new(|_, _| ()).in_place([0]),
             Primitive::Fill(_, 0.0) => Kernel::new(|_, y| y[0].bytes.fill(0)),
+            Primitive::Fill(ref shape, value) if shape.dtype == DType::F32 => {
+                Kernel::new(move |_, y| y[0].elements().fill(value as f32))
+            }
             Primitive::Rank => Kernel::fallible(|world, _, y| {
                 y[0].elements()[0] = world.rank() as u32;
                 Ok(())

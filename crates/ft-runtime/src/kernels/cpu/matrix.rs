@@ -84,6 +84,17 @@ impl<'a> Matrix<'a> {
         }
     }
 
+    /// The matrix as one row, if it is a single column whose elements are adjacent.
+    pub(super) fn column_as_row(self) -> Option<Self> {
+        (self.columns == 1 && self.stride == 1).then_some(Self {
+            rows: 1,
+            columns: self.rows,
+            stride: self.rows,
+            transposed: false,
+            ..self
+        })
+    }
+
     /// The matrix or its transpose, whichever is stored by rows.
     pub fn as_stored(self) -> Self {
         if self.transposed { self.t() } else { self }

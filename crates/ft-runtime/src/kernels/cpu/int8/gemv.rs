@@ -1,7 +1,7 @@
 //! int8 matmuls of a few rows with AVX-512 VNNI, which read the weight in place.
 #![allow(unsafe_code)]
 
-use std::{arch::x86_64::*, array::from_fn, ops::Range};
+use std::{arch::x86_64::*, ops::Range};
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
@@ -44,7 +44,10 @@ fn in_strips(left: &QuantizedRows, rows: Range<usize>, right: Codes, sums: &mut 
     let (words, stride) = left.words_from(rows.start);
     let x = |row: usize| cast_slice(&words[row * stride..]).as_chunks().0;
     for first in (0..right.columns).step_by(STRIP) {
-        let strip = from_fn(|at| cast_slice(right.stored_row(first + at)).as_chunks().0);
+        let mut strip = [&[][..]; STRIP];
+        for (column, lines) in (first..).zip(&mut strip) {
+            *lines = cast_slice(right.stored_row(column)).as_chunks().0;
+        }
         let write = |row: usize, found| {
             sums[row * PANEL + first..][..STRIP].copy_from_slice(&cast::<_, [i32; STRIP]>(found))
         };

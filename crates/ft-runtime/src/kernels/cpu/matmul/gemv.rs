@@ -8,7 +8,7 @@ use super::{MatmulEngine, operand::RightOperand};
 use crate::kernels::cpu::{
     Element, Float, Matrix, MatrixMut,
     elementwise::{Write, write_serial},
-    lanes::{LANES, load, prefetch, splat, vectorized, write_row},
+    lanes::{LANES, add_row, load, prefetch, splat, vectorized, write_row},
     parallel::blocks,
     scratch::Scratch,
     with_element,
@@ -85,6 +85,16 @@ pub fn multiply<'a>(
         let mut x = padded(left.rows(), left.columns());
         let unpadded = x.view_mut().take_columns(left.columns());
         write_serial(left, unpadded, Write::Replace);
+        // An outer product, such as that of an int8 head's mean row, has no dot product to vectorise.
+        if let Some(weight) = right.in_place().and_then(|it| it.t().column_as_row()) {
+            for row in 0..left.rows() {
+                let (factor, sum) = (scale * x.row(row)[0], sum.row(row));
+                with_element!(weight.float(), T => {
+                    vectorized!(simd => add_row(simd, weight.row::<T>(0), factor, sum))
+                });
+            }
+            continue;
+        }
         // A weight that must be computed is taken a few rows at a time, which stay in cache.
         let width = right
             .in_place()

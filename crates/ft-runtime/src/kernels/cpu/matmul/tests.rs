@@ -21,7 +21,7 @@ fn narrowed(values: &[f32]) -> Vec<bf16> {
 fn decoding_matmuls_are_exact_on_integers_with_and_without_an_adapter() {
     const RANK: usize = 8;
     let engines = MatmulEngine::tuned(Float::Bf16).chain([MatmulEngine::Gemm(Float::F32)]);
-    let shapes = [(96, 50), (100, 16), (160, 200)];
+    let shapes = [(1, 70), (96, 50), (100, 16), (160, 200)];
     for (engine, (depth, columns)) in engines.flat_map(|it| shapes.map(|shape| (it, shape))) {
         let (weight, b) = (integers(1, columns * depth), integers(2, columns * RANK));
         for (rows, count) in ROWS.into_iter().flat_map(|rows| [(rows, 1), (rows, 2)]) {
