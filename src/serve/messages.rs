@@ -14,13 +14,19 @@ const MAX_PARTS: usize = 1024;
 const MAX_IMAGES: usize = 16;
 const MAX_TOOLS: usize = 128;
 const MAX_NAME_BYTES: usize = 128;
+/// The most JSON in `chat_template_kwargs`, which a template may write once for each message.
+const MAX_VARIABLE_BYTES: usize = 64 << 10;
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 /// Reads `messages`, `tools`, `tool_choice` and `chat_template_kwargs`.
 pub fn read_chat(fields: &mut Fields) -> ApiResult<ChatRequest> {
+    const VARIABLES: &str = "chat_template_kwargs";
+    if fields.peek(VARIABLES).to_string().len() > MAX_VARIABLE_BYTES {
+        return Err(fields.invalid(VARIABLES, format!("has over {MAX_VARIABLE_BYTES} bytes")));
+    }
     let mut chat = ChatRequest {
-        variables: fields.optional("chat_template_kwargs")?.unwrap_or_default(),
+        variables: fields.optional(VARIABLES)?.unwrap_or_default(),
         ..ChatRequest::default()
     };
     for message in fields.objects("messages", MAX_MESSAGES)? {

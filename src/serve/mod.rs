@@ -128,13 +128,13 @@ impl ServeConfig {
             .thread_keep_alive(Duration::ZERO)
             .enable_all()
             .build()?;
-        let url = base_url(listener.local_addr()?);
+        let address = listener.local_addr()?;
         let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
         let limit = sequences.saturating_add(SPARE_CONNECTIONS);
         let open = connections::accept(listener, router, limit, raised(stopping.clone()));
         let http = runtime.spawn(async move { drain(open.await, handle).await });
-        log::info!("Serving OpenAI's API. Ctrl-C stops it");
-        let ended = on_ready(&url).and_then(move |()| worker.run());
+        log::info!("Serving OpenAI's API on {address}. Ctrl-C stops it");
+        let ended = on_ready(&base_url(address)).and_then(move |()| worker.run());
         stopping.store(true, SeqCst);
         runtime.block_on(http)?;
         runtime.shutdown_background();

@@ -97,8 +97,12 @@ impl Responder {
     /// The next choice with something to say, and its index, until all answers have finished.
     async fn next(&mut self) -> ApiResult<Option<(usize, Choice)>> {
         while self.unfinished > 0 {
-            let (index, part) = self.parts.recv().await.ok_or_else(ApiError::interrupted)?;
-            self.completion_tokens += part.tokens.len();
+            let Part {
+                index,
+                completion: part,
+                has_stop_token,
+            } = self.parts.recv().await.ok_or_else(ApiError::interrupted)?;
+            self.completion_tokens += part.tokens.len() + usize::from(has_stop_token);
             if index % self.options.n == 0 {
                 self.cached_tokens += part.cached_tokens;
             }

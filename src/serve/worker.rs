@@ -7,14 +7,20 @@ use anyhow::Result;
 use tokio::sync::{mpsc as answers, oneshot};
 
 use super::error::{ApiError, ApiResult};
-use crate::generate::{Completion, Generator, Request, RequestId};
+use crate::generate::{Completion, FinishReason, Generator, Request, RequestId};
 
 /// The most parts that wait for one client to read them. A client that falls further behind is
 /// dropped, since the engine cannot wait for it.
 const MAX_UNREAD_PARTS: usize = 1 << 15;
 
-/// A part of an answer, with the index of its request in the job.
-pub type Part = (usize, Completion);
+/// A part of an answer.
+pub struct Part {
+    /// The index of its request in the job.
+    pub index: usize,
+    pub completion: Completion,
+    /// Whether a stop token ended the answer. The completion does not list that token.
+    pub has_stop_token: bool,
+}
 
 enum Command {
     Start(Job),
@@ -126,6 +132,8 @@ impl Worker {
             return;
         };
         let is_last = part.finish.is_some();
+        // A step samples one token, and one that completes a stop string is listed.
+        let has_stop_token = part.finish == Some(FinishReason::Stop) && part.tokens.is_empty();
         if let Some(unsent) = &mut sequence.unsent {
             unsent.extend(part);
             if !is_last {
@@ -137,7 +145,12 @@ impl Worker {
         if is_last {
             self.sequences.remove(&id);
         }
-        if parts.try_send((index, part)).is_err() {
+        let part = Part {
+            index,
+            completion: part,
+            has_stop_token,
+        };
+        if parts.try_send(part).is_err() {
             self.cancel_where(|sequence| sequence.parts.same_channel(&parts));
         }
     }

@@ -122,7 +122,8 @@ fn try_out(sandbox: &Sandbox, words: &[String]) {
         // A server is stopped as soon as it listens.
         "serve" => {
             let mut command = crate::plan::without_accelerators(sandbox);
-            return drop(Server::of(command.args(words).args(["--port", "0"])));
+            Server::of(command.args(words).args(["--port", "0"]));
+            return;
         }
         "jobs" => ft(&[]).fails_with(&["`kubectl` is not on PATH"]),
         "push" => ft(&[]).fails_with(&["HF_HUB_OFFLINE is set"]),

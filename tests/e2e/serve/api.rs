@@ -106,6 +106,12 @@ async fn each_sampling_field_takes_effect() {
     let ignored = answer(with(&eos, json!({"ignore_eos": true}))).await;
     assert_eq!(ignored, ("<eos><eos>".into(), json!("length")));
 
+    // A stop token counts, as does the token that completes a stop string.
+    for (more, count) in [(eos, 1), (json!({"stop": &expected[..2]}), 2)] {
+        let response = server.ask(COMPLETIONS, &with(&greedy, more)).await;
+        assert_eq!(response["usage"]["completion_tokens"], count);
+    }
+
     // Without a limit, a completion has 16 tokens, and a chat's reply fills the context.
     let unlimited = json!({"ignore_eos": true, "user": "someone", "stop": null});
     let completion = server

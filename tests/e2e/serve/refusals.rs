@@ -32,6 +32,7 @@ async fn a_wrong_or_unsupported_field_is_refused_by_name() {
     });
     let chat = json!({
         "messages": [], "top_logprobs": 2, "max_completion_tokens": 0, "functions": [{}],
+        "chat_template_kwargs": {"note": "z".repeat(70_000)},
         "reasoning_effort": "high", "modalities": ["audio"], "tool_choice": "required", "echo": true,
     });
     let completion = json!({"prompt": [[1, 999]], "suffix": "end", "logprobs": 21, "tools": []});

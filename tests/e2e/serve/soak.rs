@@ -75,7 +75,7 @@ async fn cancelled_oversized_and_malformed_requests_leave_the_answers_right() {
 }
 
 #[tokio::test]
-#[ignore = "needs about a minute"]
+#[ignore = "needs most of a minute"]
 async fn memory_does_not_grow_over_ten_thousand_requests() {
     let sandbox = with_llama();
     let server = start(&sandbox);

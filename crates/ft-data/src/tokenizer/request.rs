@@ -4,7 +4,7 @@ use anyhow::Result;
 use tokenizers::Decoder;
 
 use super::Tokenizer;
-use crate::chat::{ChatRequest, ReplyParser};
+use crate::chat::{ChatRequest, ReplyParser, text_of};
 use crate::image::{ImageSource, Prompt};
 use crate::limits::PromptTooLong;
 
@@ -23,6 +23,9 @@ impl Tokenizer {
     ) -> Result<(Prompt, ReplyParser)> {
         let images = inline(request.images.iter_mut().map(std::mem::take));
         let layout = (!images.is_empty()).then(|| self.layout()).transpose()?;
+        // Some templates take quadratic time, so a chat that is plainly too long is not rendered.
+        let texts = String::from_iter(request.messages.iter().map(text_of));
+        check_bytes(&texts, context)?;
         let (mut chat, parser) = request.render(self.templates()?)?;
         check_bytes(&chat.text, context)?;
         if let Some(layout) = layout {
