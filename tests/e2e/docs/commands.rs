@@ -94,6 +94,12 @@ fn stage() -> Sandbox {
 
 /// Takes a command as far as it can go in seconds, with no network and no accelerator.
 fn try_out(sandbox: &Sandbox, words: &[String]) {
+    // A server is stopped as soon as it listens.
+    if words[0] == "serve" {
+        let mut command = crate::plan::without_accelerators(sandbox);
+        Server::of(command.args(words).args(["--port", "0"]));
+        return;
+    }
     let has = |word: &str| words.iter().any(|given| given == word);
     let ft = |more: &[&str]| {
         // A dry run opens no address. Anything else would, and would look for credentials.
@@ -119,12 +125,6 @@ fn try_out(sandbox: &Sandbox, words: &[String]) {
         "data" if has("--recipe") => ft(&["--debug"]).succeeds(),
         // `ft doctor` is slow, and has a test of its own.
         "doctor" => ft(&["--help"]).succeeds(),
-        // A server is stopped as soon as it listens.
-        "serve" => {
-            let mut command = crate::plan::without_accelerators(sandbox);
-            Server::of(command.args(words).args(["--port", "0"]));
-            return;
-        }
         "jobs" => ft(&[]).fails_with(&["`kubectl` is not on PATH"]),
         "push" => ft(&[]).fails_with(&["HF_HUB_OFFLINE is set"]),
         _ => ft(&[]).succeeds(),
