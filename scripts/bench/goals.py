@@ -33,5 +33,8 @@ MEMORY_LIMITS_GIB = {"gemma2b-lora": 6, "smol-full": 3.3}
 START_LIMITS_SECONDS = {"smol-lora": 2, "gemma3-lora": 2, "smol-full": 2}
 GENERATION = 2
 LLAMA_CPP = 0.8
+LLAMA_CPP_Q8_0 = 1
+MIXED = 5
+LLAMA_SERVER = 1.3
 # The Rust API and `ft train` run the same code, so this goal only leaves room for noise.
 LIBRARY = 0.95

@@ -146,8 +146,26 @@ def answer(config: Config) -> dict[str, Any]:
     return watch.read(answers=complete(model, tokenizer, prompts, config["sample_max_new_tokens"]))
 
 
+def chat(config: Config, tokens: str, batch_size: str) -> dict[str, Any]:
+    """Answers chats in batches of similar prompt length, which spares most of the padding."""
+    lines = Path(config["dataset_name"], "train.jsonl").read_text().splitlines()
+    model, tokenizer = load_model_and_tokenizer(config)
+    complete(model, tokenizer, ["Hello"], 2)
+    watch = Stopwatch()
+    chats = [json.loads(line)["messages"] for line in lines]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    lengths = [len(ids) for ids in tokenizer(prompts).input_ids]
+    order = sorted(range(len(prompts)), key=lengths.__getitem__)
+    texts: dict[int, str] = {}
+    for start in range(0, len(order), int(batch_size)):
+        rows = order[start : start + int(batch_size)]
+        answers = complete(model, tokenizer, [prompts[row] for row in rows], int(tokens))
+        texts.update(zip(rows, answers, strict=True))
+    return watch.read(texts=[texts[row] for row in range(len(prompts))])
+
+
 if __name__ == "__main__":
-    jobs: list[Any] = [evaluate, load, checkpoint, resume, export, plan, generate, answer]
+    jobs: list[Any] = [evaluate, load, checkpoint, resume, export, plan, generate, answer, chat]
     name, path, *arguments = sys.argv[1:]
     [job] = [job for job in jobs if job.__name__ == name]
     print(json.dumps(job(yaml.safe_load(Path(path).read_text()), *arguments)))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -37,6 +38,7 @@ QUESTIONS = replace(
     ],
 ).with_settings(sample_max_new_tokens=64)
 NEW_TOKENS = 128
+DECODING_RUNS = 5
 DATA_MEGABYTES = 20
 
 
@@ -64,18 +66,20 @@ def cached_model(workload: Workload, args: Namespace) -> str:
     return folder
 
 
-def generate_command(model: str, tokens: int, args: Namespace) -> list[str]:
+def precision_settings(args: Namespace) -> list[str]:
     types = ["bf16=true"] if args.precision == "bf16" else ["bf16=false", "dtype=float32"]
-    return [
-        args.ft,
-        "generate",
-        "--raw",
-        f"--max-new-tokens={tokens}",
-        model,
-        COUNTING,
-        "backend=cpu",
-        *types,
-    ]
+    return ["backend=cpu", *types]
+
+
+def generate_command(model: str, tokens: int, args: Namespace) -> list[str]:
+    options = ["--raw", f"--max-new-tokens={tokens}"]
+    return [args.ft, "generate", *options, model, COUNTING, *precision_settings(args)]
+
+
+def export_gguf(model: str, dtype: str, config: Path, args: Namespace) -> str:
+    gguf = str(config.with_name(f"{dtype}.gguf"))
+    run([args.ft, "export", model, gguf, f"--dtype={dtype}"])
+    return gguf
 
 
 def training(name: str, workload: Workload, args: Namespace) -> Iterator[Figure]:
@@ -173,33 +177,46 @@ def library(workload: Workload, args: Namespace) -> Iterator[Figure]:
     yield Figure("steps", "tokens/s", ours, "ft train", theirs, goals.LIBRARY)
 
 
-def decoding_rate(model: str, args: Namespace) -> float:
+def decoding_rate(model: str, args: Namespace, *settings: str) -> float:
     """Tokens per second of decoding, from `ft generate`'s first output to its token-limit message."""
-    command = generate_command(model, NEW_TOKENS, args)
+    # A random model would soon draw its stop token.
+    tokens = 4 if args.dry else NEW_TOKENS
+    command = [*generate_command(model, tokens, args), *settings]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout and process.stderr
         process.stdout.read(1)
         started, log = time.perf_counter(), ""
         for line in process.stderr:
             if b"Cut short" in line:
-                return (NEW_TOKENS - 1) / (time.perf_counter() - started)
+                return (tokens - 1) / (time.perf_counter() - started)
             log += line.decode()
-    sys.exit(f"{log}\nft generate ended before {NEW_TOKENS} tokens.")
+    sys.exit(f"{log}\nft generate ended before {tokens} tokens.")
+
+
+def median_decoding_rate(model: str, args: Namespace, *settings: str) -> float:
+    return statistics.median(decoding_rate(model, args, *settings) for _ in range(DECODING_RUNS))
+
+
+def llama_cpp_rate(gguf: str) -> float:
+    """llama.cpp's median tokens per second of decoding, with flash attention or without, whichever wins."""
+    sizes = ["-p", "0", "-n", str(NEW_TOKENS), "-r", str(DECODING_RUNS), "-t", str(cpu.cores()), "-ngl", "0"]
+    results = json.loads(run(["llama-bench", "-m", gguf, *sizes, "-fa", "0,1", "-o", "json"]).output)
+    return max(statistics.median(result["samples_ts"]) for result in results)
 
 
 def generate(workload: Workload, args: Namespace) -> Iterator[Figure]:
     with prepared(workload, args) as config:
         model = cached_model(workload, args)
-        ours = decoding_rate(model, args)
+        ours = median_decoding_rate(model, args)
         theirs = (NEW_TOKENS - 1) / peer("generate", config, args, COUNTING, NEW_TOKENS)["seconds"]
         yield Figure("decoding", "tokens/s", ours, TRANSFORMERS, theirs, goals.GENERATION)
         if not shutil.which("llama-bench"):
             raise MissingProgram("llama.cpp's llama-bench is not on PATH")
-        gguf = str(config.with_name("model.gguf"))
-        run([args.ft, "export", model, gguf, f"--dtype={args.precision}"])
-        sizes = ["-p", "0", "-n", str(NEW_TOKENS), "-r", "1", "-t", str(cpu.cores()), "-ngl", "0"]
-        [result] = json.loads(run(["llama-bench", "-m", gguf, *sizes, "-o", "json"]).output)
-        yield Figure("decoding", "tokens/s", ours, "llama.cpp", result["avg_ts"], goals.LLAMA_CPP)
+        theirs = llama_cpp_rate(export_gguf(model, args.precision, config, args))
+        yield Figure("decoding", "tokens/s", ours, "llama.cpp", theirs, goals.LLAMA_CPP)
+        gguf = export_gguf(model, "q8_0", config, args)
+        ours, theirs = median_decoding_rate(model, args, "int8=true"), llama_cpp_rate(gguf)
+        yield Figure("in int8", "tokens/s", ours, "llama.cpp", theirs, goals.LLAMA_CPP_Q8_0, "at q8_0")
 
 
 def generate_in_batches(workload: Workload, args: Namespace) -> Iterator[Figure]:

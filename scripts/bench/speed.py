@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import generation
 import jobs
 import processes
 from goals import Figure, MissingProgram
@@ -31,6 +32,7 @@ ROWS |= {
     "library": (jobs.library, SMOL_LORA),
     "generate": (jobs.generate, SMOL_LORA),
     "generate-batch": (jobs.generate_in_batches, jobs.QUESTIONS),
+    "generate-mixed": (generation.mixed, generation.MIXED),
 }
 # Column widths are fixed, since each line is printed before the later ones are measured.
 COLUMNS = {"Row": 15, "Figure": 14, "ft": 16, "Peer": 13, "Peer's": 16, "Ratio": 7, "Goal": 5, "Verdict": 7}
@@ -76,6 +78,14 @@ def main() -> None:
         "--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="NAME", help=f"of {', '.join(ROWS)}"
     )
     parser.add_argument("--steps", type=positive, help="timed steps (default: 8, or 1 with --dry)")
+    parser.add_argument(
+        "--peer-batches",
+        nargs="+",
+        type=positive,
+        default=[32, 64],
+        metavar="N",
+        help="transformers' batch sizes in generate-mixed, of which the fastest counts (default: 32 64)",
+    )
     parser.add_argument("--dry", action="store_true", help="only show that the rows run, on tiny models")
     args = parse(parser)
     args.steps = args.steps or (1 if args.dry else 8)
