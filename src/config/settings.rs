@@ -210,7 +210,7 @@ keys! {
             max_memory: Option<ByteSize> = None;
             /// The most memory for generation's KV cache on each device, such as `4GiB`. Unset, half of what is free on a CPU, and three quarters on an accelerator.
             kv_cache_size: Option<ByteSize> = None;
-            /// The most sequences that each device generates at once. Unset, 256 on a CPU and 1,024 on an accelerator.
+            /// The most sequences that each device generates at once, up to 8,192. Unset, 256 on a CPU and 1,024 on an accelerator.
             max_num_seqs: Option<usize> = None, COUNT;
             /// The hardware that `ft plan` plans for, such as `h100-8`, `a4` or `v5e-256`. Unset, this machine.
             compile_topology: Option<String> = None;

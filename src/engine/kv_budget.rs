@@ -9,6 +9,8 @@ pub const BLOCK_ROWS: usize = 16;
 /// The default `max_num_seqs`. A CPU's matmuls gain nothing from more rows.
 const CPU_SEQUENCES: usize = 256;
 const ACCELERATOR_SEQUENCES: usize = 1024;
+/// A pass has a token for each sequence, so more than this would only take memory.
+const MAX_SEQUENCES: usize = 8192;
 
 /// The limits of generation on one device.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +39,7 @@ impl KvBudget {
         };
         Self {
             bytes: (settings.kv_cache_size).map_or(bytes, |size| free.min(size.0 as usize)),
-            sequences: settings.max_num_seqs.unwrap_or(sequences),
+            sequences: (settings.max_num_seqs.unwrap_or(sequences)).min(MAX_SEQUENCES),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Continues a list of prompts on a trainer's or an evaluator's own engine.
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 
 use super::{
     generation_loop::GenerationLoop,
@@ -86,7 +86,7 @@ pub fn complete_tokens(
     }
     while let Some(parts) = generation.step(engine)? {
         for (RequestId(index), part) in parts {
-            answers[index as usize].extend(part);
+            answers[index as usize].extend(part.map_err(Error::msg)?);
         }
     }
     // The next weights would make the cache's contents stale anyway.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     generation_loop::GenerationLoop,
     params::SamplingParams,
-    request::{Completion, Request, RequestId},
+    request::{Progress, Request, RequestId},
 };
 use crate::engine::Engine;
 use ft_data::{Image, Prompt};
@@ -66,7 +66,7 @@ impl Dispatcher {
     }
 
     /// Has every rank step, and returns the new parts of all replicas' answers.
-    pub fn step(&mut self) -> Result<Vec<(RequestId, Completion)>> {
+    pub fn step(&mut self) -> Result<Vec<Progress>> {
         ensure!(!self.is_mid_step, "an earlier step of the generator failed");
         self.is_mid_step = true;
         let orders = Vec::from_iter(self.orders.iter_mut().map(mem::take));
@@ -103,7 +103,7 @@ impl Dispatcher {
         }
     }
 
-    fn step_own(&mut self) -> Result<Vec<(RequestId, Completion)>> {
+    fn step_own(&mut self) -> Result<Vec<Progress>> {
         self.engine.limit_programs(MAX_PROGRAMS)?;
         Ok(self.generation.step(&mut self.engine)?.unwrap_or_default())
     }

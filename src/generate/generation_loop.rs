@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use super::{
     kv_cache::KvCacheManager,
     ranks::{all_reduce_max, all_reduce_min},
-    request::{Completion, Request, RequestId},
-    runner::PassRunner,
+    request::{Progress, Request, RequestId},
+    runner::{NonFiniteLogits, PassRunner},
     scheduler::Scheduler,
     sequence::{Sequence, TokenRules},
 };
@@ -69,18 +69,14 @@ impl GenerationLoop {
         ensure!(index < models, "there is no model {index} among {models}");
         request.check(&engine.served(index).decoder.config)?;
         let (length, most) = (request.prompt.input_ids.len(), self.most_tokens());
-        ensure!(
-            length <= most,
-            "there is not enough memory for the keys and values of {length} tokens, since the KV cache \
-             holds {most}: use a shorter prompt, or raise kv_cache_size"
-        );
+        ensure!(length <= most, too_long(length, most));
         Ok(())
     }
 
     /// Queues a request that has been [checked](Self::check).
     pub fn add(&mut self, engine: &Engine, id: RequestId, request: Request) {
         // A sequence's last token never enters the KV cache.
-        let longest = engine.model.decoder.config.context.min(self.most_tokens()) + 1;
+        let longest = engine.model.decoder.config.context + 1;
         let rules = self.rules[request.model].clone();
         (self.scheduler).add(Sequence::new(id, request, rules, longest));
     }
@@ -91,29 +87,41 @@ impl GenerationLoop {
 
     /// Runs a pass for each model that has work, and returns the new parts of this rank's answers,
     /// without their text. Returns `None` once no rank has a request. Every rank must call it.
-    pub fn step(&mut self, engine: &mut Engine) -> Result<Option<Vec<(RequestId, Completion)>>> {
+    pub fn step(&mut self, engine: &mut Engine) -> Result<Option<Vec<Progress>>> {
         engine.check_stop()?;
         let mut parts = self.scheduler.report();
         if !self.make_room(engine)? {
             let [has_parts] = all_reduce_max(engine, [parts.len()])?;
             return Ok((has_parts > 0).then_some(parts));
         }
-        for (model, rules) in self.rules.iter().enumerate() {
+        for model in 0..self.rules.len() {
             let chunks = (self.scheduler).schedule(model, &engine.model.decoder.config);
             let mut runner = PassRunner {
                 engine,
                 model,
-                vocabulary: rules.vocabulary,
+                vocabulary: self.rules[model].vocabulary,
                 hidden_rows: self.scheduler.max_tokens,
             };
-            runner.run(&chunks, &mut self.scheduler.running)?;
+            let damage = match runner.run(&chunks, &mut self.scheduler.running) {
+                Err(error) if error.is::<NonFiniteLogits>() => Some(format!("{error:#}")),
+                result => result.map(|()| None)?,
+            };
+            let most = self.most_tokens();
+            self.scheduler.fail(|it| match &damage {
+                Some(damage) if it.model == model => Some(damage.clone()),
+                _ => (it.needed() > most).then(|| too_long(it.needed(), most)),
+            });
             parts.extend(self.scheduler.report());
+            if damage.is_some() {
+                // A NaN in the cache could reach other sequences.
+                self.replace_cache(engine, self.scheduler.cache.size)?;
+            }
         }
         Ok(Some(parts))
     }
 
     /// The most tokens that one sequence can have in the cache, whose first block holds none.
-    fn most_tokens(&self) -> usize {
+    pub fn most_tokens(&self) -> usize {
         self.capacity.rows - BLOCK_ROWS
     }
 
@@ -138,17 +146,31 @@ impl GenerationLoop {
         if rows.min(most.rows) > held.rows || states.min(most.states) > held.states {
             // A new cache starts empty, so it is made much larger than it must be.
             let grown = |needed: usize, held: usize| (2 * needed).next_power_of_two().max(held);
-            let (size, retained) = match engine.backend.commits_lazily() {
-                true => (most, RETAINED_ROWS),
-                false => {
-                    let rows = grown(rows, held.rows).min(most.rows);
-                    let states = grown(states, held.states).min(most.states);
-                    (KvCache { rows, states }, rows)
-                }
+            let size = match engine.backend.commits_lazily() {
+                true => most,
+                false => KvCache {
+                    rows: grown(rows, held.rows).min(most.rows),
+                    states: grown(states, held.states).min(most.states),
+                },
             };
-            engine.alloc_kv_cache(size)?;
-            (self.scheduler).replace_cache(KvCacheManager::new(size, retained));
+            self.replace_cache(engine, size)?;
         }
         Ok(true)
     }
+
+    fn replace_cache(&mut self, engine: &mut Engine, size: KvCache) -> Result<()> {
+        let retained = match engine.backend.commits_lazily() {
+            true => RETAINED_ROWS,
+            false => size.rows,
+        };
+        (self.scheduler).replace_cache(KvCacheManager::new(size, retained));
+        engine.alloc_kv_cache(size)
+    }
+}
+
+fn too_long(length: usize, most: usize) -> String {
+    format!(
+        "there is not enough memory for the keys and values of {length} tokens, since the KV cache \
+         holds {most}: use a shorter prompt or fewer new tokens, or raise kv_cache_size or max_memory"
+    )
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use candle_core::Tensor;
 
 use super::{
@@ -74,6 +74,16 @@ impl Generator {
         let (engine, models) = open(settings, others, world)?;
         let rules = models.iter().map(|it| TokenRules::of(&it.tokenizer));
         let generation = GenerationLoop::new(&engine, rules.collect(), engine.kv_budget, 1)?;
+        let (context, cached) = (
+            engine.model.decoder.config.context,
+            generation.most_tokens(),
+        );
+        if cached < context {
+            log::info!(
+                "The KV cache holds {cached} tokens, which limits the model's context of {context} (see kv_cache_size)."
+            );
+        }
+        let models = (models.into_iter().map(|it| it.within(cached).into())).collect();
         let dispatcher = Dispatcher::new(engine, generation);
         Ok(Self {
             loads: vec![0; dispatcher.replicas()],
@@ -111,7 +121,7 @@ impl Generator {
         (self.prompt_format()?).prompt(self.tokenizer(), None, text, &[])
     }
 
-    /// The most tokens that the model can read.
+    /// The most tokens that the model can read, and that the KV cache can hold.
     pub fn context(&self) -> usize {
         self.models[0].context()
     }
@@ -179,22 +189,31 @@ impl Generator {
     }
 
     /// Runs one forward pass, and returns what it added to the answers. A request's last part has
-    /// its `finish`. After an error the generator cannot go on.
-    pub fn step(&mut self) -> Result<Vec<(RequestId, Completion)>> {
-        let mut parts = self.dispatcher.step()?;
-        for (id, part) in &mut parts {
-            let Some(pending) = self.pending.get_mut(id) else {
-                continue;
-            };
-            let has_ended = part.finish.is_some();
-            (pending.detokenizer).fill(&self.models[pending.model].tokenizer, part)?;
-            if has_ended {
-                self.forget(*id);
-            } else if part.finish.is_some() {
-                self.cancel(*id);
-            }
+    /// its `finish`, or is the error that ended that request alone. After an error of the whole step
+    /// the generator cannot go on.
+    pub fn step(&mut self) -> Result<Vec<(RequestId, Result<Completion>)>> {
+        let parts = self.dispatcher.step()?.into_iter();
+        Ok((parts.map(|(id, part)| (id, self.with_text(id, part.map_err(Error::msg))))).collect())
+    }
+
+    /// Gives a part its text, and takes its request off the pending ones if it was the last.
+    fn with_text(&mut self, id: RequestId, part: Result<Completion>) -> Result<Completion> {
+        let goes_on = |part: &Result<Completion>| part.as_ref().is_ok_and(|it| it.finish.is_none());
+        let is_running = goes_on(&part);
+        let part = part.and_then(|mut part| {
+            let pending = self
+                .pending
+                .get_mut(&id)
+                .context("the request is not pending")?;
+            (pending.detokenizer).fill(&self.models[pending.model].tokenizer, &mut part)?;
+            Ok(part)
+        });
+        if !is_running {
+            self.forget(id);
+        } else if !goes_on(&part) {
+            self.cancel(id);
         }
-        Ok(parts)
+        part
     }
 
     /// The number of requests that have been submitted, and have not finished.
@@ -234,6 +253,7 @@ impl Generator {
                 return anyhow::Ok(());
             }
             for (RequestId(id), part) in self.step()? {
+                let part = part?;
                 on_part(&part)?;
                 answers[(id - first) as usize].extend(part);
             }

@@ -1,7 +1,5 @@
 //! Loads a model for generation, and further adapters beside it that share its base.
 
-use std::sync::Arc;
-
 use anyhow::{Result, anyhow};
 
 use super::served_model::ServedModel;
@@ -30,7 +28,7 @@ pub fn open(
     settings: &Settings,
     others: &[String],
     mut world: World,
-) -> Result<(Engine, Vec<Arc<ServedModel>>)> {
+) -> Result<(Engine, Vec<ServedModel>)> {
     let backend = settings.open_backend(&mut world)?;
     world.without_timeout(|| load(settings, others, backend, &world))
 }
@@ -40,7 +38,7 @@ fn load(
     others: &[String],
     backend: Box<dyn Backend>,
     world: &World,
-) -> Result<(Engine, Vec<Arc<ServedModel>>)> {
+) -> Result<(Engine, Vec<ServedModel>)> {
     let budget = MemoryBudget::new(settings)?.shared_by(world.local_size());
     let first = OpenedModel::new(settings, &*backend, world)?;
     let (model, stored) = (first.model, first.stored);
@@ -84,7 +82,7 @@ fn load(
     }
     engine.kv_budget = KvBudget::of_free(settings, &*engine.backend, free);
     world.barrier()?;
-    Ok((engine, models.into_iter().map(Arc::new).collect()))
+    Ok((engine, models))
 }
 
 impl OpenedModel {

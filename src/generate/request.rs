@@ -58,6 +58,9 @@ pub struct Completion {
     pub finish: Option<FinishReason>,
 }
 
+/// What a step did for a request: the next part of its answer, or the reason that it has failed.
+pub(super) type Progress = (RequestId, Result<Completion, String>);
+
 impl Completion {
     /// Appends the answer's next part.
     pub fn extend(&mut self, part: Self) {

@@ -3,6 +3,8 @@
 //! Programs hold collectives, so all ranks run the same ones with the same shapes, and a rank with
 //! fewer tokens runs padding.
 
+use std::fmt;
+
 use anyhow::{Result, anyhow};
 use candle_core::{Device, Tensor};
 
@@ -168,6 +170,15 @@ pub fn find_damage<'a>(
 ) -> anyhow::Error {
     let probe = |(program, feeds)| engine.backend.run(program, feeds, Probe::NonFinite).err();
     let cause = runs.into_iter().find_map(probe);
-    (cause.unwrap_or_else(|| anyhow!("they overflowed")))
-        .context("the model's logits are not finite, so its weights are damaged")
+    (cause.unwrap_or_else(|| anyhow!("they overflowed"))).context(NonFiniteLogits)
+}
+
+/// The context of an error that every rank raises together, after which the engine can go on.
+#[derive(Debug)]
+pub struct NonFiniteLogits;
+
+impl fmt::Display for NonFiniteLogits {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("the model's logits are not finite, so its weights are damaged")
+    }
 }

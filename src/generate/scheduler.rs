@@ -8,7 +8,7 @@ use std::{collections::VecDeque, mem, ops::Range};
 
 use super::{
     kv_cache::{Admission, KvCacheManager},
-    request::{Completion, RequestId},
+    request::{Progress, RequestId},
     sequence::Sequence,
 };
 use ft_models::DecoderConfig;
@@ -16,6 +16,10 @@ use ft_models::DecoderConfig;
 /// The sequences in a pass may together attend to this many times the cache's rows. Shared prefixes
 /// count for each sequence, so without a limit the table of rows could outgrow the cache itself.
 const MAX_SHARING: usize = 4;
+
+/// A pass may have this many image patches for each token of its budget. They take more memory than
+/// the image tokens that they become.
+const PATCHES_PER_TOKEN: usize = 2;
 
 /// Some consecutive tokens of a running sequence.
 pub struct Chunk {
@@ -33,6 +37,8 @@ pub struct Chunk {
 struct Batch {
     chunks: Vec<Chunk>,
     tokens: usize,
+    /// The number of image tokens that may still be added.
+    image_room: usize,
     /// Whether a prefill had to stop short, so that no other may start.
     is_full: bool,
 }
@@ -87,6 +93,13 @@ impl Scheduler {
         self.running.iter().chain(&self.waiting)
     }
 
+    /// Fails each running sequence for which `reason` gives one.
+    pub fn fail(&mut self, reason: impl Fn(&Sequence) -> Option<String>) {
+        for sequence in self.running.iter_mut().filter(|it| !it.has_ended()) {
+            sequence.failure = reason(sequence);
+        }
+    }
+
     /// Moves to a new, empty cache.
     pub fn replace_cache(&mut self, cache: KvCacheManager) {
         (0..self.running.len())
@@ -104,7 +117,12 @@ impl Scheduler {
                 self.preempt(index);
             }
         }
-        let (mut batch, mut index) = (Batch::default(), 0);
+        let patches = (config.vision.as_ref()).map_or(1, |vision| vision.patches_per_token());
+        let mut batch = Batch {
+            image_room: PATCHES_PER_TOKEN * self.max_tokens / patches,
+            ..Batch::default()
+        };
+        let mut index = 0;
         while index < self.running.len() {
             if self.running[index].model == model {
                 self.add_chunk(&mut batch, index);
@@ -125,19 +143,21 @@ impl Scheduler {
     }
 
     /// Returns what each sequence has produced since the last call, and drops the finished ones.
-    pub fn report(&mut self) -> Vec<(RequestId, Completion)> {
+    pub fn report(&mut self) -> Vec<Progress> {
         self.cache.end_pass();
-        let is_finished = |it: &mut Sequence| it.unreported.finish.is_some();
-        let mut finished = Vec::from_iter(self.running.extract_if(.., is_finished));
+        let mut finished = Vec::from_iter(self.running.extract_if(.., |it| it.has_ended()));
         finished.iter_mut().for_each(|it| self.cache.release(it));
         finished.append(&mut self.finished);
         let has_news = |it: &&mut Sequence| {
             let news = &it.unreported;
-            news.finish.is_some() || !news.tokens.is_empty() || !news.prompt_logprobs.is_empty()
+            it.has_ended() || !news.tokens.is_empty() || !news.prompt_logprobs.is_empty()
         };
         let sequences = finished.iter_mut().chain(&mut self.running);
         (sequences.filter(has_news))
-            .map(|it| (it.id, mem::take(&mut it.unreported)))
+            .map(|it| {
+                let part = mem::take(&mut it.unreported);
+                (it.id, it.failure.take().map_or(Ok(part), Err))
+            })
             .collect()
     }
 
@@ -163,7 +183,7 @@ impl Scheduler {
     fn add_chunk(&mut self, batch: &mut Batch, index: usize) {
         let is_first_prefill = batch.tokens == batch.chunks.len();
         let room = self.max_tokens.saturating_sub(batch.tokens).max(1);
-        let tokens = self.running[index].next_chunk(room, is_first_prefill);
+        let tokens = self.running[index].next_chunk(room, batch.image_room, is_first_prefill);
         batch.is_full |= tokens.is_empty();
         if tokens.is_empty() {
             return;
@@ -176,6 +196,8 @@ impl Scheduler {
             }
         }
         let (rows, states) = self.cache.extend(&mut self.running[index], tokens.clone());
+        let images = self.running[index].images_in(tokens.clone());
+        batch.image_room = (batch.image_room).saturating_sub(images.map(Range::len).sum());
         batch.tokens += tokens.len();
         batch.chunks.push(Chunk {
             sequence: index,

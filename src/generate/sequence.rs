@@ -45,6 +45,8 @@ pub struct Sequence {
     pub counts: BTreeMap<u32, u32>,
     /// What the sequence has produced since it was last reported.
     pub unreported: Completion,
+    /// Why the sequence cannot go on, if it has failed.
+    pub failure: Option<String>,
     /// Whether it has run before, in which case it was preempted.
     pub has_started: bool,
 
@@ -76,6 +78,7 @@ impl Sequence {
             params,
             tokens: prompt,
             unreported: Completion::default(),
+            failure: None,
             has_started: false,
             keys: Vec::new(),
             position_offset: 0,
@@ -85,6 +88,10 @@ impl Sequence {
         };
         sequence.finish_at_limit();
         sequence
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.unreported.finish.is_some() || self.failure.is_some()
     }
 
     pub fn len(&self) -> usize {
@@ -114,17 +121,30 @@ impl Sequence {
         }
     }
 
-    /// The next tokens to compute, of which there may be `room`. An image or a bidirectional span is
-    /// not split, and exceeds that if `may_exceed`.
-    pub fn next_chunk(&self, room: usize, may_exceed: bool) -> Range<usize> {
+    /// The next tokens to compute, of which there may be `room`, and `image_room` in images. An image
+    /// or a bidirectional span is not split, and exceeds those if `may_exceed`.
+    pub fn next_chunk(&self, room: usize, image_room: usize, may_exceed: bool) -> Range<usize> {
         let start = self.cached();
         let stops = self.checkpoints.iter().filter(|&&stop| stop > start);
         let end = stops.fold(self.needed().min(start + room), |end, &stop| end.min(stop));
+        let images = self.images_in(start..end).scan(0, |total, image| {
+            *total += image.len();
+            Some((*total, image))
+        });
+        let excess = images.filter(|(total, _)| *total > image_room);
+        // Ending inside an image leaves it for the next pass, unless it is the one that may exceed.
+        let end = excess.fold(end, |end, (_, image)| end.min(image.start.max(start) + 1));
         match unsplit_spans(&self.tokens).find(|span| span.start < end && end < span.end) {
             Some(span) if may_exceed && span.start <= start => start..span.end,
             Some(span) => start..span.start.max(start),
             None => start..end,
         }
+    }
+
+    /// The tokens of each image that has one among these.
+    pub fn images_in(&self, tokens: Range<usize>) -> impl Iterator<Item = &Range<usize>> {
+        let images = self.tokens.images.iter().map(|image| &image.tokens);
+        images.filter(move |image| image.start < tokens.end && tokens.start < image.end)
     }
 
     /// The positions in a chunk whose logits are wanted.
@@ -182,4 +202,37 @@ fn token_keys(prompt: &Prompt, salt: [usize; 2]) -> Vec<TokenKey> {
     (prompt.bidirectional.iter()).for_each(|span| mix(span, &[], &[]));
     mix(&(0..1), &salt, &[]);
     keys
+}
+
+#[cfg(test)]
+mod tests {
+    use ft_data::Image;
+
+    use super::*;
+
+    #[test]
+    fn a_chunk_has_whole_images_and_no_more_of_them_than_there_is_room_for() {
+        let image = |tokens| Image {
+            pixels: [].into(),
+            height: 0,
+            width: 0,
+            tokens,
+        };
+        let chunk = |first, room, image_room, may_exceed| {
+            let prompt = Prompt {
+                images: vec![image(first..100), image(110..200)],
+                ..vec![7; 300].into()
+            };
+            let rules = TokenRules::of(&Tokenizer::byte_level()).into();
+            let request = Request::new(prompt, SamplingParams::default());
+            Sequence::new(RequestId(0), request, rules, 1000)
+                .next_chunk(room, image_room, may_exceed)
+        };
+        assert_eq!(chunk(10, 250, 180, true), 0..250);
+        assert_eq!(chunk(10, 150, 180, true), 0..110);
+        assert_eq!(chunk(10, 250, 179, true), 0..110);
+        assert_eq!(chunk(10, 250, 50, true), 0..10);
+        assert_eq!(chunk(0, 50, 50, true), 0..100);
+        assert_eq!(chunk(0, 50, 50, false), 0..0);
+    }
 }

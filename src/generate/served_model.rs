@@ -16,6 +16,7 @@ pub struct ServedModel {
     pub name: String,
     pub tokenizer: Tokenizer,
     config: DecoderConfig,
+    context: usize,
     files: ModelFiles,
     /// Found on first use, since a run that did not record its format has its data read again.
     prompt_format: OnceLock<PromptFormat>,
@@ -36,6 +37,7 @@ impl ServedModel {
         Self {
             name: settings.model_name_or_path.clone(),
             tokenizer: tokenizer.within(settings.max_memory),
+            context: config.context,
             config,
             files,
             prompt_format,
@@ -52,9 +54,15 @@ impl ServedModel {
         Ok(*self.prompt_format.get_or_init(|| format))
     }
 
-    /// The most tokens that the model can read.
+    /// Limits the context to the tokens that the KV cache holds.
+    pub(super) fn within(self, cached: usize) -> Self {
+        let context = self.context.min(cached);
+        Self { context, ..self }
+    }
+
+    /// The most tokens that the model can read, and that the KV cache can hold.
     pub fn context(&self) -> usize {
-        self.config.context
+        self.context
     }
 
     /// Refuses a request that this model cannot answer.

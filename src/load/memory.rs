@@ -9,7 +9,10 @@ use serde::Serialize;
 use super::model::{Model, Purpose};
 use crate::config::{Settings, optimizer_step};
 use ft_config::BadConfig;
-use ft_data::memory::{Rlimit, free_on_host};
+use ft_data::{
+    Data,
+    memory::{Rlimit, free_on_host},
+};
 use ft_models::nn::{Method, Parameter};
 use ft_runtime::backend::Backend;
 
@@ -104,6 +107,8 @@ pub struct MemoryBudget {
     vocabulary: usize,
     /// The bytes that each rank takes to decode images and prefetch them for the next steps.
     images: usize,
+    /// The number of held-out examples, which is the most that a run answers at once.
+    pub held_out: usize,
 }
 
 /// The most memory that one device may use.
@@ -124,6 +129,7 @@ impl MemoryBudget {
             ranks: 1,
             vocabulary: 0,
             images: 0,
+            held_out: usize::MAX,
         })
     }
 
@@ -150,9 +156,13 @@ impl MemoryBudget {
         Self { vocabulary, ..self }
     }
 
-    /// Reserves this many bytes for images.
-    pub fn with_images(self, images: usize) -> Self {
-        Self { images, ..self }
+    /// Reserves memory for the images of batches of this many rows, and notes the held-out rows.
+    pub fn for_data(self, data: &Data, batch_rows: usize) -> Self {
+        Self {
+            images: data.image_memory(batch_rows),
+            held_out: (data.eval.as_ref()).map_or(0, |split| split.example_count() as usize),
+            ..self
+        }
     }
 
     pub fn limit(&self, backend: &dyn Backend) -> MemoryLimit {

@@ -87,8 +87,8 @@ impl Forecast {
         // Free memory is read before the data is prepared, or the data's share would be counted twice.
         let budget = MemoryBudget::new(settings)?.shared_by(target.devices_per_node);
         let workload = Workload::new(settings, &config, request.read_data)?;
-        let images =
-            (workload.data.as_ref()).map_or(0, |data| data.image_memory(settings.batch_rows()));
+        let budget = (workload.data.as_ref())
+            .map_or(budget, |data| budget.for_data(data, settings.batch_rows()));
         let is_elsewhere =
             settings.compile_topology.is_some() && target.backend.accelerator().is_some();
         let budget = if is_elsewhere {
@@ -96,9 +96,7 @@ impl Forecast {
         } else {
             budget
         };
-        let budget = budget
-            .with_tokenizer(workload.vocabulary)
-            .with_images(images);
+        let budget = budget.with_tokenizer(workload.vocabulary);
         let (mesh, backend) = (target.mesh, &*target.backend);
         let planner = Planner {
             files: &files,

@@ -196,7 +196,8 @@ impl MemoryBudget {
             Some(_) => budget.bytes,
             None => (budget.bytes + 1).next_power_of_two() / 2,
         };
-        let wanted = kv_cache_bytes(settings, model, lengths, budget.sequences);
+        let prompts = self.held_out.max(settings.sample_prompts.len());
+        let wanted = kv_cache_bytes(settings, model, lengths, budget.sequences.min(prompts));
         plan.memory.kv_cache = plan.memory.kv_cache.max(wanted.min(affordable));
         Ok(plan)
     }

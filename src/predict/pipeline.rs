@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::mpsc;
 use std::thread;
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 
 use super::input::{InputRow, ReadRow};
 use crate::config::Settings;
@@ -76,7 +76,7 @@ pub(super) fn run(
                 }
             }
             if generator.pending() > 0 {
-                window.extend(generator.step()?);
+                window.extend(generator.step()?)?;
             }
             take(window.finished())?;
         }
@@ -121,9 +121,10 @@ impl Window {
         is_good
     }
 
-    fn extend(&mut self, parts: Vec<(RequestId, Completion)>) {
+    fn extend(&mut self, parts: Vec<(RequestId, Result<Completion>)>) -> Result<()> {
         for (id, part) in parts {
             let (number, place) = self.requests[&id];
+            let part = part.with_context(|| format!("cannot answer row {}", number + 1))?;
             if part.finish.is_some() {
                 self.requests.remove(&id);
             }
@@ -132,6 +133,7 @@ impl Window {
                 results[place].extend(part);
             }
         }
+        Ok(())
     }
 
     /// Takes the finished rows that no unfinished one precedes.

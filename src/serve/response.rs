@@ -46,7 +46,7 @@ struct Responder {
     model: Arc<ServedModel>,
     options: Options,
     writers: Vec<ChoiceWriter>,
-    parts: Receiver<Part>,
+    parts: Receiver<anyhow::Result<Part>>,
     reservation: Reservation,
     unfinished: usize,
     prompt_tokens: usize,
@@ -97,11 +97,12 @@ impl Responder {
     /// The next choice with something to say, and its index, until all answers have finished.
     async fn next(&mut self) -> ApiResult<Option<(usize, Choice)>> {
         while self.unfinished > 0 {
+            let part = self.parts.recv().await.ok_or_else(ApiError::interrupted)?;
             let Part {
                 index,
                 completion: part,
                 has_stop_token,
-            } = self.parts.recv().await.ok_or_else(ApiError::interrupted)?;
+            } = part.map_err(|error| ApiError::internal(format!("{error:#}")))?;
             self.completion_tokens += part.tokens.len() + usize::from(has_stop_token);
             if index % self.options.n == 0 {
                 self.cached_tokens += part.cached_tokens;

@@ -32,14 +32,14 @@ struct Job {
     requests: Vec<Request>,
     streams: bool,
     accepted: oneshot::Sender<Result<()>>,
-    parts: answers::Sender<Part>,
+    parts: answers::Sender<Result<Part>>,
 }
 
 struct Sequence {
     index: usize,
     /// The answer so far, if it is sent whole. That spares the HTTP threads a wake-up on each step.
     unsent: Option<Completion>,
-    parts: answers::Sender<Part>,
+    parts: answers::Sender<Result<Part>>,
 }
 
 /// The HTTP side of a [`Worker`].
@@ -52,7 +52,7 @@ impl WorkerHandle {
         &self,
         requests: Vec<Request>,
         streams: bool,
-    ) -> ApiResult<answers::Receiver<Part>> {
+    ) -> ApiResult<answers::Receiver<Result<Part>>> {
         let (parts, receiver) = answers::channel(MAX_UNREAD_PARTS.max(requests.len()));
         let (accepted, verdict) = oneshot::channel();
         // If the worker has stopped, the job is dropped, which the wait below reports.
@@ -104,7 +104,10 @@ impl Worker {
             self.cancel_where(|sequence| sequence.parts.is_closed());
             if !self.sequences.is_empty() {
                 for (id, part) in self.generator.step()? {
-                    self.deliver(id, part);
+                    match part {
+                        Ok(part) => self.deliver(id, part),
+                        Err(error) => self.fail(id, error),
+                    }
                 }
             }
         }
@@ -150,8 +153,15 @@ impl Worker {
             completion: part,
             has_stop_token,
         };
-        if parts.try_send(part).is_err() {
+        if parts.try_send(Ok(part)).is_err() {
             self.cancel_where(|sequence| sequence.parts.same_channel(&parts));
+        }
+    }
+
+    /// Tells a client that one of its answers has failed. It then leaves, which cancels the others.
+    fn fail(&mut self, id: RequestId, error: anyhow::Error) {
+        if let Some(sequence) = self.sequences.remove(&id) {
+            let _ = sequence.parts.try_send(Err(error));
         }
     }
 

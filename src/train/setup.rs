@@ -121,7 +121,7 @@ fn load(
     let memory = MemoryBudget::new(&settings)?
         .shared_by(world.local_size())
         .with_tokenizer(tokenizer.vocabulary())
-        .with_images(data.image_memory(batch_rows));
+        .for_data(&data, batch_rows);
     let plan_for = |model: &Model| {
         let planner = RankPlanner {
             settings: &settings,

@@ -122,11 +122,15 @@ impl<'a> Chat<'a> {
     }
 
     /// Runs a request, and prints its text as it comes unless the answer is to be JSON.
-    fn stream(&mut self, request: Request) -> Result<Completion> {
+    fn stream(&mut self, mut request: Request) -> Result<Completion> {
+        // A chat that fills a small KV cache goes on, as one that fills the model's context does.
+        let left = (self.model.context() + 1).saturating_sub(request.prompt.input_ids.len());
+        request.params.max_new_tokens = request.params.max_new_tokens.min(left);
         self.generator.submit(request).map_err(BadConfig::mark)?;
         let mut whole = Completion::default();
         while whole.finish.is_none() {
             for (_, part) in self.generator.step()? {
+                let part = part?;
                 if !self.prints_json {
                     print_data(&part.text)?;
                 }

@@ -111,6 +111,32 @@ fn adapters_share_a_base_under_xla() {
 }
 
 #[test]
+fn a_damaged_adapter_fails_its_own_requests_alone() {
+    let (damaged, base) = (adapter("llama_lora", 0.0), fixture("llama"));
+    let file = damaged.path().join("adapter_model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&file, &candle_core::Device::Cpu).unwrap();
+    (tensors.values_mut()).for_each(|tensor| *tensor = (&*tensor * 1e30).unwrap());
+    candle_core::safetensors::save(&tensors, &file).unwrap();
+    let others = [damaged.path().display().to_string()];
+    let settings = settings(base.to_str().unwrap(), &[]);
+    let mut generator = Generator::with_adapters(&settings, &others).unwrap();
+    let expected = generator.generate_all([request(0, 0)]).unwrap().remove(0);
+
+    let [good, _] = [0, 1].map(|model| generator.submit(request(model, 0)).unwrap());
+    let (mut text, mut errors) = (String::new(), Vec::new());
+    while generator.pending() > 0 {
+        for (id, part) in generator.step().unwrap() {
+            match id == good {
+                true => text += &part.unwrap().text,
+                false => errors.push(part.unwrap_err().to_string()),
+            }
+        }
+    }
+    assert_eq!(text, expected.text);
+    assert!(matches!(&errors[..], [error] if error.contains("not finite")));
+}
+
+#[test]
 fn adapters_of_two_bases_are_refused() {
     let folders = ["llama_lora", "qwen2_lora"].map(|case| adapter(case, 0.0));
     let [first, other] = folders.each_ref().map(|it| it.path().display().to_string());

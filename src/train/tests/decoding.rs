@@ -286,9 +286,28 @@ fn a_cancelled_request_gives_its_place_to_the_next() {
     generator.cancel(running);
     generator.cancel(waiting);
     let parts = generator.step().unwrap();
-    let found = Vec::from_iter(parts.iter().map(|(id, part)| (*id, part.finish)));
+    let found = Vec::from_iter(
+        parts
+            .iter()
+            .map(|(id, part)| (*id, part.as_ref().unwrap().finish)),
+    );
     assert_eq!(found, [(last, Some(FinishReason::Length))]);
     assert_eq!(generator.pending(), 0);
+}
+
+#[test]
+fn an_answer_that_outgrows_the_whole_cache_fails_and_is_not_cut_short() {
+    let settings = Settings {
+        model_name_or_path: fixture("llama").to_str().unwrap().into(),
+        kv_cache_size: Some(bytesize::ByteSize(1)),
+        ..Settings::default()
+    };
+    let mut generator = Generator::new(&settings).unwrap();
+    let fitting = generator.context() + 1 - 9;
+    let error = generator.generate_all([greedy(&tokens(1, 9), fitting + 1)]);
+    assert!(error.unwrap_err().to_string().contains("kv_cache_size"));
+    let answers = generator.generate_all([greedy(&tokens(1, 9), fitting)]);
+    assert_eq!(answers.unwrap()[0].tokens.len(), fitting);
 }
 
 #[test]
