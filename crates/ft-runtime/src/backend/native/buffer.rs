@@ -14,6 +14,7 @@ use ft_graph::Shape;
 const CACHE_LINE: usize = 64;
 
 /// Raw access to the bytes of a contiguous CPU tensor. The buffer keeps the tensor alive.
+#[derive(Clone)]
 pub struct CpuBuffer {
     tensor: Tensor,
     start: *mut u8,

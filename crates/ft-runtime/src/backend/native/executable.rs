@@ -33,7 +33,7 @@ pub struct CpuExecutable {
 /// The buffers of one run.
 pub struct RunBuffers<'a> {
     pub feeds: Vec<CpuBuffer>,
-    pub state: Vec<&'a CpuBuffer>,
+    pub state: &'a [CpuBuffer],
     pub slots: &'a [CpuBuffer],
     /// The job's ranks, for collectives.
     pub world: &'a World,
@@ -133,7 +133,7 @@ impl CpuExecutable {
     fn region<'a>(&self, value: Value, memory: &'a RunBuffers) -> Region<'a> {
         let buffer = match self.plan.buffer(value) {
             BufferId::Feed(index) => &memory.feeds[index],
-            BufferId::State(index) => memory.state[index],
+            BufferId::State(index) => &memory.state[index],
             BufferId::Slot(index) => &memory.slots[self.buffer_indices[index]],
         };
         buffer.region(self.graph.shape(value).bytes())

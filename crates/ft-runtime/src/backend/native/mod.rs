@@ -42,6 +42,9 @@ pub struct Native {
     /// The kernels' own thread pool, so that a kernel never queues behind tokenisation.
     threads: ThreadPool,
     state: HashMap<String, CpuBuffer>,
+    /// The checked state of the program that ran last. Looking it up again would take 7% of a small
+    /// model's decoding step. Any change to `state` or to the programs' numbers clears it.
+    bound: Option<(usize, Vec<CpuBuffer>)>,
     /// Working buffers, largest first. All programs share them, since only one runs at a time.
     slots: Vec<CpuBuffer>,
     programs: Vec<CpuExecutable>,
@@ -79,6 +82,7 @@ impl Native {
                 .build()
                 .context("cannot start the kernels' threads")?,
             state: HashMap::new(),
+            bound: None,
             slots: Vec::new(),
             programs: Vec::new(),
             has_huge_pages: false,
@@ -201,11 +205,13 @@ impl Backend for Native {
     }
 
     fn put(&mut self, name: &str, tensor: Tensor) -> Result<()> {
+        self.bound = None;
         self.state.insert(name.into(), CpuBuffer::new(&tensor)?);
         Ok(())
     }
 
     fn put_zeros(&mut self, name: &str, shape: &Shape) -> Result<()> {
+        self.bound = None;
         self.state.insert(name.into(), CpuBuffer::zeros(shape)?);
         Ok(())
     }
@@ -246,6 +252,7 @@ impl Backend for Native {
     }
 
     fn unload_from(&mut self, first: Program) -> Result<()> {
+        self.bound = None;
         self.programs.truncate(first.0);
         Ok(())
     }
@@ -258,11 +265,16 @@ impl Backend for Native {
         let held = |input: &Input| {
             let buffer = self.state.get(&*input.name);
             check_input(graph, input, buffer.map(CpuBuffer::tensor))?;
-            buffer.context("missing state")
+            buffer.cloned().context("missing state")
         };
+        let state = match self.bound.take() {
+            Some((last, state)) if last == program.0 => state,
+            _ => graph.state.iter().map(held).collect::<Result<_>>()?,
+        };
+        let (_, state) = self.bound.insert((program.0, state));
         let memory = RunBuffers {
             feeds: graph.feeds.iter().map(fed).collect::<Result<_>>()?,
-            state: graph.state.iter().map(held).collect::<Result<_>>()?,
+            state,
             slots: &self.slots,
             world: &self.world,
         };
@@ -274,6 +286,22 @@ impl Backend for Native {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_program_that_runs_again_reads_replaced_state() -> Result<()> {
+        let (mut g, shape) = (Builder::default(), Shape::new(DType::F32, [1]));
+        let x = g.state("x", shape.clone());
+        let sum = g.add(x, x);
+        g.graph.outputs.push(sum);
+        let mut native = Native::new()?;
+        let program = native.compile(g.finish()?)?;
+        for value in [1.0, 3.0, 0.0] {
+            native.put_filled("x", &shape, value)?;
+            let outputs = native.run(program, &Feeds::default(), Probe::None)?;
+            assert_eq!(outputs[0].to_vec1::<f32>()?, [2.0 * value as f32]);
+        }
+        Ok(())
+    }
 
     #[test]
     fn a_dtype_without_kernels_is_refused_and_not_read_as_f32() -> Result<()> {

@@ -26,6 +26,13 @@ pub trait DotProduct {
     unsafe fn add(a: __m512i, b: __m512i) -> __m512i;
 }
 
+/// Prefetches the start of a thread's share of a weight, which no earlier strip has prefetched.
+pub fn prefetch_start<T>(share: *const T) {
+    for at in (0..AHEAD).step_by(size_of::<Line>()) {
+        prefetch_to_l2(share.wrapping_byte_add(at));
+    }
+}
+
 /// Calls `write` with the dot products of each of `rows` rows of `x` with a strip of the weight, whose rows
 /// are equally long. The next strip is taken to follow it in memory.
 ///

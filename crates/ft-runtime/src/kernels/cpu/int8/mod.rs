@@ -89,6 +89,10 @@ pub fn matmul(
             }
         }
         map(tasks, |(rows, first, mut out)| {
+            #[cfg(target_arch = "x86_64")]
+            if gemv::suits(engine, x.rows(), weight.codes) {
+                super::dots::prefetch_start(weight.codes.address(first));
+            }
             for panel in blocks(first..first + out.columns(), PANEL) {
                 let (start, mut out) = (rows.start, out.take_columns(panel.len()));
                 let columns = panel.start..panel.end.next_multiple_of(BLOCK);
