@@ -1,5 +1,7 @@
 //! The `key=value` settings of the commands that generate: `ft generate` and `ft serve`.
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
 
 use super::settings::SettingsArgs;
@@ -62,8 +64,13 @@ pub(super) fn resolve(
     earlier: Sources,
 ) -> Result<Settings> {
     let keys = [KEYS, more_keys].concat();
-    let checked = (words.iter()).try_for_each(|word| check(command, word, &keys));
-    checked.map_err(BadConfig::mark)?;
+    let is_value = |at: usize| at > 0 && is_flag(&words[at - 1]) && !words[at - 1].contains('=');
+    let checked = (words.iter().enumerate())
+        .filter(|&(at, word)| !is_value(at) || Settings::key_of(word).is_some())
+        .try_for_each(|(_, word)| check(command, word, &keys));
+    checked
+        .and_then(|()| check_model(command, model))
+        .map_err(BadConfig::mark)?;
     let arguments = SettingsArgs {
         settings: [&[format!("--model_name_or_path={model}")], words].concat(),
         ..SettingsArgs::default()
@@ -71,15 +78,28 @@ pub(super) fn resolve(
     arguments.resolve_with(earlier, Sources::resolve_without_data)
 }
 
+/// No message repeats a word's value, which may be a secret under a misspelt key.
 fn check(command: &str, word: &str, keys: &[&str]) -> Result<()> {
+    let name = word.split_once('=').map_or(word, |(name, _)| name);
     match Settings::key_of(word) {
-        Some(_) if !Settings::starts_setting(word) => {
-            bail!("`{word}` is neither a flag nor a setting: see `ft {command} --help`")
+        None if name == word => Ok(()),
+        _ if !Settings::starts_setting(word) => {
+            bail!("`{name}` is neither a flag nor a setting: see `ft {command} --help`")
         }
         Some(key) if !keys.contains(&key.as_str()) => bail!(
             "`{key}` has no effect on `ft {command}`, whose settings are {}",
             keys.join(", ")
         ),
+        _ => Ok(()),
+    }
+}
+
+/// Refuses `key=value` in the model's place, since a missing model is named in full.
+fn check_model(command: &str, model: &str) -> Result<()> {
+    match model.split_once('=') {
+        Some((name, _)) if !name.contains('/') && !Path::new(model).exists() => {
+            bail!("`{name}=` is no model: name the model first, as in `ft {command} MODEL`")
+        }
         _ => Ok(()),
     }
 }

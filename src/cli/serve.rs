@@ -72,8 +72,9 @@ impl Args {
             !generation_settings::starts_settings(&self.model),
             "name the model first: ft serve MODEL... [settings]"
         );
-        let is_model =
-            |word: &&String| Settings::key_of(word).is_none() || Path::new(word).is_dir();
+        let is_model = |word: &&String| {
+            Settings::key_of(word).is_none() && !word.contains('=') || Path::new(word).is_dir()
+        };
         let count = self.settings.iter().take_while(is_model).count();
         let other_models = Vec::from_iter(self.settings.drain(..count));
         for (index, name) in other_models.iter().enumerate() {

@@ -156,6 +156,8 @@ impl Args {
             .first()
             .filter(|word| Settings::key_of(word).is_none())
         {
+            // What follows `=` may be a secret under a misspelt key.
+            let stray = stray.split('=').next().unwrap_or_default();
             bail!("`{stray}` follows the prompt: put a prompt of several words in quotes");
         }
         for word in &words {
