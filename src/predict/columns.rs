@@ -10,7 +10,8 @@ use super::arrow::ColumnType;
 use super::cell::{Cell, Cells};
 use super::input::{self, InputRow};
 use ft_config::BadConfig;
-use ft_data::source::{DataSource, Fields, Row};
+use ft_data::RowSamples;
+use ft_data::source::{CsvDialect, DataSource, Fields, Row};
 
 /// The most columns, which is also the limit of a spreadsheet.
 const MAX_COLUMNS: usize = 16_384;
@@ -23,6 +24,8 @@ pub(super) struct Columns {
     places: HashMap<String, usize>,
     /// The input's schema, if all its files are Parquet or Arrow and agree. It covers the first columns.
     pub schema: Option<SchemaRef>,
+    /// How the first file of the input is written, if it is CSV or TSV.
+    pub dialect: CsvDialect,
     /// The columns that have values which only Parquet and Arrow can hold.
     pub binary_only: BTreeSet<String>,
 }
@@ -32,6 +35,7 @@ pub(super) struct Survey {
     pub rows: u64,
     /// The first row that is not empty, if any.
     pub first: Option<Row>,
+    pub samples: RowSamples,
     pub columns: Columns,
 }
 
@@ -40,11 +44,15 @@ impl Survey {
     /// parsed is an error.
     pub fn of(source: &DataSource, answer: &Fields, skips: bool) -> Result<Self> {
         let (mut rows, mut first, mut columns) = (0, None, Columns::default());
+        let mut samples = RowSamples::default();
         for read in input::rows(source) {
             let (row, parsed) = read?;
             rows += 1;
             match parsed {
-                Ok(parsed) if first.is_none() && !parsed.is_empty() => first = Some(parsed),
+                Ok(parsed) if !parsed.is_empty() => {
+                    samples.add(&parsed.fields);
+                    first.get_or_insert(parsed);
+                }
                 Err(error) if !skips => {
                     let remedy = "Fix the row, or add skip_bad_rows=true";
                     return Err(BadConfig::mark(anyhow!("{error:#}. {remedy}")));
@@ -57,6 +65,7 @@ impl Survey {
         Ok(Self {
             rows,
             first,
+            samples,
             columns,
         })
     }
@@ -67,6 +76,7 @@ impl Columns {
         let batch = row.chunk.batch();
         if row.number == 0 {
             self.schema = batch.map(|batch| batch.schema());
+            self.dialect = row.chunk.csv_dialect().unwrap_or_default();
         } else if row.index == 0 {
             let fields = batch.map(|batch| batch.schema_ref().fields());
             self.schema.take_if(|first| Some(first.fields()) != fields);

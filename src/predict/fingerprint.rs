@@ -43,6 +43,7 @@ impl Fingerprint {
             "--raw or --chat": prompting.format,
             "--system": prompting.rules.system,
             "dataset_columns": prompting.rules.mappings,
+            "the columns left out of the prompt": prompting.rules.left_out,
             "--choices": task.choices,
             "--logprobs": task.logprobs,
         });

@@ -82,7 +82,7 @@ impl Input {
                 false => spec.split = "train".into(),
             }
         }
-        DataSource::resolve(&spec)
+        DataSource::resolve(&spec).map(DataSource::with_empty_rows)
     }
 }
 

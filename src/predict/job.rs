@@ -41,12 +41,14 @@ impl FileJob {
         let skips = settings.data.skip_bad_rows;
         let source = (prompting.rules.columns()).and_then(|it| self.input.open(settings, it));
         let source = source.map_err(mark_unless_outage)?;
-        let claim = self.claim(&source, || Fingerprint::new(settings, task, prompting))?;
         let Survey {
             rows: total,
             first,
+            samples,
             columns,
         } = Survey::of(&source, &task.example(), skips)?;
+        let (prompting, is_in_doubt) = prompting.for_rows(&samples, settings)?;
+        let claim = self.claim(&source, || Fingerprint::new(settings, task, &prompting))?;
         let first = first.with_context(|| format!("{} has no rows to answer", self.input.name()));
         let first = first.map_err(BadConfig::mark)?;
         if !(claim.as_ref()).is_some_and(|it| it.format.is_columnar() && columns.schema.is_some()) {
@@ -60,6 +62,8 @@ impl FileJob {
         let mut generator = load()?;
         let model = generator.models()[0].clone();
         let prompter = prompting.prompter(&first, settings, &model)?;
+        prompting.log_columns(&prompter.columns_read(&samples), is_in_doubt);
+        drop(samples);
         let mut output = claim.map(|claim| claim.open(&columns)).transpose()?;
         let mut tally = Tally::new(total, output.is_some() || !io::stdout().is_terminal());
         let mut rows = input::rows(&source).peekable();

@@ -1,4 +1,6 @@
 //! The file beside the output that records a job's fingerprint and each answer, as JSON Lines.
+//!
+//! An output that is written whole also has its hash recorded, each time that it is finished.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Write};
@@ -14,6 +16,9 @@ use super::task::Answer;
 
 /// How often, and how far apart, the lock is tried. The ranks of a killed job take a moment to exit.
 const LOCK_TRIES: (u32, Duration) = (30, Duration::from_millis(100));
+
+/// The start of a line that has the hash of a finished output.
+const FINISHED: &str = "{\"finished\":";
 
 /// A locked journal. Its answers are read to their end before any is added.
 pub(super) struct Journal {
@@ -83,6 +88,22 @@ impl Journal {
         self.write(&(row_hash, answer))
     }
 
+    /// Records the hash of the output, before it gets its name.
+    pub fn finish(&mut self, hash: u64) -> io::Result<()> {
+        writeln!(self.file, "{FINISHED}{hash}}}")
+    }
+
+    /// Whether the job has finished an output that had this hash.
+    pub fn has_finished(&self, hash: u64) -> io::Result<bool> {
+        let wanted = format!("{FINISHED}{hash}}}");
+        for line in BufReader::new(File::open(&self.path)?).split(b'\n') {
+            if line? == wanted.as_bytes() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Reads a line. The first that is torn ends the journal, and is cut off.
     fn read<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         let Some(earlier) = &mut self.earlier else {
@@ -90,6 +111,11 @@ impl Journal {
         };
         let mut line = Vec::new();
         earlier.read_until(b'\n', &mut line)?;
+        while line.starts_with(FINISHED.as_bytes()) && line.ends_with(b"}\n") {
+            self.length += line.len() as u64;
+            line.clear();
+            earlier.read_until(b'\n', &mut line)?;
+        }
         let whole = line.strip_suffix(b"\n");
         let value = whole.and_then(|line| serde_json::from_slice(line).ok());
         if value.is_some() {

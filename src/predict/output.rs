@@ -1,13 +1,15 @@
 //! Claims the output file, so that only the job that began it goes on writing it.
 
 use std::ffi::OsString;
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::columns::Columns;
 use super::fingerprint::Fingerprint;
@@ -28,6 +30,8 @@ pub(super) struct OutputClaim {
     journal: Journal,
     /// The job's fingerprint, unless the journal has it already and its answers stand.
     restart: Option<Fingerprint>,
+    /// The hash of the finished file that is there, if its format cannot be added to.
+    replaced: Option<u64>,
 }
 
 impl OutputClaim {
@@ -65,7 +69,18 @@ impl OutputClaim {
                 true
             }
         };
+        let replaced = match goes_on && !format.has_lines() {
+            true => hash_of(path).with_context(|| format!("cannot read {name}"))?,
+            false => None,
+        };
+        if let Some(hash) = replaced {
+            ensure!(
+                journal.has_finished(hash)?,
+                "{name} has changed since the answers were written; {REMEDY}"
+            );
+        }
         Ok(Self {
+            replaced,
             path: path.into(),
             format,
             journal,
@@ -85,18 +100,18 @@ impl OutputClaim {
                 self.journal.restart(fingerprint)?;
             }
             // A format that cannot be read until it is finished gets its name only then.
-            let partial =
-                (!format.has_lines() && !has_contents(&path)).then(|| hidden(&path, "partial"));
+            let partial = (!format.has_lines()).then(|| hidden(&path, "partial"));
             if let Some(partial) = &partial {
                 fs::write(partial, "")?;
             }
-            let file = Overlay::open(partial.as_ref().unwrap_or(&path), format.has_lines())?;
+            let file = Overlay::open(partial.as_ref().unwrap_or(&path))?;
             let differs = file.differs.clone();
             anyhow::Ok(OutputFile {
                 table: TableWriter::new(format, columns, file)?,
                 place: OutputPlace {
                     path: self.path,
                     partial,
+                    replaced: self.replaced,
                     differs,
                     journal: self.journal,
                 },
@@ -116,6 +131,7 @@ struct OutputPlace {
     path: PathBuf,
     /// Where the file is until it is finished, if not at `path`.
     partial: Option<PathBuf>,
+    replaced: Option<u64>,
     differs: Arc<AtomicBool>,
     journal: Journal,
 }
@@ -153,14 +169,11 @@ impl OutputFile<'_> {
 
     /// Completes the file, and returns the number of cells that were kept from being formulas.
     pub fn finish(self) -> Result<u64> {
-        let Self { table, place } = self;
+        let Self { table, mut place } = self;
         let formulas = table.formulas;
         let finished = table.finish().and_then(|file| {
             file.finish()?;
-            if let Some(partial) = &place.partial {
-                ensure!(!has_contents(&place.path), "another program has written it");
-                fs::rename(partial, &place.path)?;
-            }
+            place.publish()?;
             Ok(formulas)
         });
         finished.map_err(|error| place.explain(error))
@@ -168,6 +181,26 @@ impl OutputFile<'_> {
 }
 
 impl OutputPlace {
+    /// Gives a finished file its name, unless the same file is there already.
+    fn publish(&mut self) -> Result<()> {
+        let Some(partial) = &self.partial else {
+            return Ok(());
+        };
+        let present = hash_of(&self.path)?;
+        ensure!(
+            present.is_none() || present == self.replaced,
+            "another program has written it"
+        );
+        if let Some(hash) = hash_of(partial)?.filter(|&hash| Some(hash) != present) {
+            self.journal.finish(hash)?;
+            if let Ok(old) = self.path.metadata() {
+                fs::set_permissions(partial, old.permissions())?;
+            }
+            fs::rename(partial, &self.path)?;
+        }
+        Ok(())
+    }
+
     fn explain(&self, error: Error) -> Error {
         let name = self.path.display();
         match self.differs.load(Ordering::Relaxed) {
@@ -180,9 +213,9 @@ impl OutputPlace {
 }
 
 impl Drop for OutputPlace {
-    /// A job that answered no row leaves no file.
+    /// A job that answered no row leaves no file, and a finished output has no partial file beside it.
     fn drop(&mut self) {
-        if !self.journal.has_answers() {
+        if !self.journal.has_answers() || self.replaced.is_some() {
             let _ = fs::remove_file(self.partial.as_ref().unwrap_or(&self.path));
         }
     }
@@ -190,6 +223,19 @@ impl Drop for OutputPlace {
 
 fn has_contents(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.len() > 0)
+}
+
+/// The hash of a file, unless it is missing or empty.
+fn hash_of(path: &Path) -> io::Result<Option<u64>> {
+    if !has_contents(path) {
+        return Ok(None);
+    }
+    let (mut file, mut hasher) = (BufReader::new(File::open(path)?), Xxh3::new());
+    while let length @ 1.. = file.fill_buf()?.len() {
+        hasher.update(file.buffer());
+        file.consume(length);
+    }
+    Ok(Some(hasher.digest()))
 }
 
 /// The path `.NAME.extension` beside the file `NAME`.

@@ -12,21 +12,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 pub(super) struct Overlay {
     file: File,
     position: u64,
-    /// The length of the file's start that must match. What follows it is a torn line.
+    /// The length of the file's start that must match. Only NULs follow it.
     kept: u64,
     /// Set when the file differs, since the writers above this one wrap its errors.
     pub differs: Arc<AtomicBool>,
 }
 
 impl Overlay {
-    /// With `has_lines`, a last line that has no end is dropped, unless it is the only one.
-    pub fn open(path: &Path, has_lines: bool) -> io::Result<Self> {
+    /// NULs at the file's end are dropped, since a power cut leaves them in place of unwritten bytes.
+    pub fn open(path: &Path) -> io::Result<Self> {
         let mut options = File::options();
         let file = options.read(true).write(true).create(true).open(path)?;
-        let length = file.metadata()?.len();
-        let lines_end = has_lines.then(|| after_last_line(&file, length));
         Ok(Self {
-            kept: lines_end.transpose()?.flatten().unwrap_or(length),
+            kept: length_without_nuls(&file)?,
             file,
             position: 0,
             differs: Arc::default(),
@@ -77,18 +75,19 @@ impl Write for Overlay {
     }
 }
 
-/// The offset after the last line end among the file's first `end` bytes.
-fn after_last_line(file: &File, mut end: u64) -> io::Result<Option<u64>> {
+/// The offset after the file's last byte that is not NUL.
+fn length_without_nuls(file: &File) -> io::Result<u64> {
+    let mut end = file.metadata()?.len();
     while end > 0 {
         let start = end.saturating_sub(64 << 10);
         let mut block = vec![0; (end - start) as usize];
         file.read_exact_at(&mut block, start)?;
-        if let Some(at) = block.iter().rposition(|&byte| byte == b'\n') {
-            return Ok(Some(start + at as u64 + 1));
+        if let Some(at) = block.iter().rposition(|&byte| byte != 0) {
+            return Ok(start + at as u64 + 1);
         }
         end = start;
     }
-    Ok(None)
+    Ok(0)
 }
 
 #[cfg(test)]
@@ -100,10 +99,10 @@ mod tests {
     const TEXT: &str = "one\ntwo\nthree\n";
 
     /// Whether writing [`TEXT`] over `old` succeeds, and what the file then holds.
-    fn over(old: &str, has_lines: bool) -> (bool, String) {
+    fn over(old: &str) -> (bool, String) {
         let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         fs::write(&path, old).unwrap();
-        let mut overlay = Overlay::open(&path, has_lines).unwrap();
+        let mut overlay = Overlay::open(&path).unwrap();
         let written = (TEXT.as_bytes().chunks(3)).try_for_each(|part| overlay.write_all(part));
         let is_done = written.and_then(|()| overlay.finish()).is_ok();
         (is_done, fs::read_to_string(path).unwrap())
@@ -111,17 +110,17 @@ mod tests {
 
     #[test]
     fn any_start_is_completed_and_other_contents_are_left_alone() {
-        for has_lines in [false, true] {
+        for nuls in [0, 20].map(|count| "\0".repeat(count)) {
             for length in 0..=TEXT.len() {
-                assert_eq!(over(&TEXT[..length], has_lines), (true, TEXT.into()));
+                assert_eq!(
+                    over(&(TEXT[..length].to_owned() + &nuls)),
+                    (true, TEXT.into())
+                );
             }
-            for other in ["notes", "one\ntoo\n", "one\ntwo\nthree\nfour\n"] {
-                assert_eq!(over(other, has_lines), (false, other.into()));
+            for other in ["notes", "one\ntoo\n", "one\nnote", "one\ntwo\nthree\nnote"] {
+                let other = other.to_owned() + &nuls;
+                assert_eq!(over(&other), (false, other));
             }
-        }
-        for torn in ["one\n\0\0\0\0\0\0\0\0\0\0\0\0\0\0", "one\ntwo\nthree\nfo"] {
-            assert_eq!(over(torn, true), (true, TEXT.into()));
-            assert_eq!(over(torn, false), (false, torn.into()));
         }
     }
 }

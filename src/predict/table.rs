@@ -29,7 +29,8 @@ const ROW_GROUP_BYTES: usize = 64 << 20;
 pub(super) enum TableFormat {
     JsonLines,
     Json,
-    Delimited(u8),
+    Csv,
+    Tsv,
     Parquet,
     Arrow,
 }
@@ -40,8 +41,8 @@ impl TableFormat {
         Ok(match extension.to_str() {
             Some("jsonl" | "ndjson") => Self::JsonLines,
             Some("json") => Self::Json,
-            Some("csv") => Self::Delimited(b','),
-            Some("tsv") => Self::Delimited(b'\t'),
+            Some("csv") => Self::Csv,
+            Some("tsv") => Self::Tsv,
             Some("parquet") => Self::Parquet,
             Some("arrow") => Self::Arrow,
             _ => bail!(
@@ -54,7 +55,7 @@ impl TableFormat {
 
     /// Whether the file can be read while it is still growing.
     pub fn has_lines(self) -> bool {
-        matches!(self, Self::JsonLines | Self::Delimited(_))
+        matches!(self, Self::JsonLines | Self::Csv | Self::Tsv)
     }
 
     pub fn is_columnar(self) -> bool {
@@ -65,7 +66,7 @@ impl TableFormat {
 enum Encoder<W: Write + Send> {
     JsonLines(BufWriter<W>),
     Json(BufWriter<W>),
-    Delimited(Box<csv::Writer<W>>),
+    Delimited(Box<csv::Writer<BufWriter<W>>>),
     Parquet(Box<ArrowWriter<W>>, Batch),
     Arrow(Box<FileWriter<BufWriter<W>>>, Batch),
 }
@@ -83,7 +84,15 @@ impl<'c, W: Write + Send> TableWriter<'c, W> {
         let encoder = match format {
             TableFormat::JsonLines => Encoder::JsonLines(BufWriter::new(file)),
             TableFormat::Json => Encoder::Json(BufWriter::new(file)),
-            TableFormat::Delimited(separator) => {
+            TableFormat::Csv | TableFormat::Tsv => {
+                let separator = match format {
+                    TableFormat::Tsv => b'\t',
+                    _ => columns.dialect.separator.unwrap_or(b','),
+                };
+                let mut file = BufWriter::new(file);
+                if columns.dialect.has_mark {
+                    file.write_all("\u{feff}".as_bytes())?;
+                }
                 let writer = csv::WriterBuilder::new()
                     .delimiter(separator)
                     .from_writer(file);
@@ -161,7 +170,9 @@ impl<'c, W: Write + Send> TableWriter<'c, W> {
         Ok(match self.encoder {
             Encoder::JsonLines(file) => unbuffered(file)?,
             Encoder::Json(mut file) => file.write_all(b"\n]\n").and_then(|()| unbuffered(file))?,
-            Encoder::Delimited(writer) => writer.into_inner().map_err(|it| it.into_error())?,
+            Encoder::Delimited(writer) => {
+                unbuffered(writer.into_inner().map_err(|it| it.into_error())?)?
+            }
             Encoder::Parquet(writer, _) => writer.into_inner()?,
             Encoder::Arrow(writer, _) => unbuffered(writer.into_inner()?)?,
         })

@@ -1,5 +1,7 @@
 //! Finds how a model is to be prompted: as its run was trained, unless the command line says otherwise.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +10,7 @@ use crate::config::Settings;
 use crate::generate::ServedModel;
 use ft_config::BadConfig;
 use ft_data::source::Row;
-use ft_data::{ColumnSources, PromptRules, Prompter, TextPrompt};
+use ft_data::{ColumnSources, PromptRules, Prompter, RowSamples, TextPrompt};
 
 /// The settings that say how the rows of `--input` are read.
 pub(crate) const DATA_KEYS: &[&str] = &[
@@ -40,15 +42,9 @@ impl Prompting {
         input: Option<&str>,
     ) -> Result<()> {
         let is_given = |key: &str| given.iter().any(|it| it == key);
-        let run = RunFolder::holding(&settings.model_name_or_path);
-        let run = run.filter(|_| self.format != Some(PromptFormat::Plain));
-        let trained = run.map(|run| {
-            RunFolder::settings_of(&run)
-                .with_context(|| format!("cannot read how {} was trained", run.display()))
-        });
         let mut mappings = Vec::new();
         let names_columns = is_given("dataset_columns") || is_given("dataset_text_field");
-        if let Some(trained) = trained.transpose()? {
+        if let Some(trained) = self.run_settings(settings)? {
             mappings = trained.data_config().column_mappings()?;
             let makes = |target: &str| mappings.iter().any(|it| it.contains_key(target));
             self.rules.may_be_plain =
@@ -89,6 +85,62 @@ impl Prompting {
         }
         self.rules.mappings = mappings;
         Ok(())
+    }
+
+    /// The settings of the run that trained the model, unless there is none or `--raw` ignores it.
+    fn run_settings(&self, settings: &Settings) -> Result<Option<Settings>> {
+        let run = RunFolder::holding(&settings.model_name_or_path);
+        let run = run.filter(|_| self.format != Some(PromptFormat::Plain));
+        let trained = run.map(|run| {
+            RunFolder::settings_of(&run)
+                .with_context(|| format!("cannot read how {} was trained", run.display()))
+        });
+        trained.transpose()
+    }
+
+    /// The prompting of rows like `samples`, which leaves out the columns that training did not have.
+    /// Also returns whether that is in doubt, since the run's data cannot be read.
+    pub(super) fn for_rows(
+        &self,
+        samples: &RowSamples,
+        settings: &Settings,
+    ) -> Result<(Self, bool)> {
+        let strays = (self.run_settings(settings)?)
+            .map(|run| samples.strays(|| run.data_config().training_columns().ok()));
+        let is_in_doubt = strays == Some(None);
+        let rules = PromptRules {
+            left_out: strays.flatten().unwrap_or_default(),
+            ..self.rules.clone()
+        };
+        Ok((Self { rules, ..*self }, is_in_doubt))
+    }
+
+    /// Logs which columns make the prompts, given what [`Prompter::columns_read`] returns.
+    pub(super) fn log_columns(&self, read: &BTreeMap<String, bool>, is_in_doubt: bool) {
+        let list = |names: Vec<&String>| {
+            Vec::from_iter(
+                names
+                    .iter()
+                    .map(|name| format!("`{}`", name.escape_debug())),
+            )
+            .join(", ")
+        };
+        let made = match read.len() {
+            0 => "The prompt is made from no column".into(),
+            _ => format!("The prompt is made from {}", list(read.keys().collect())),
+        };
+        let left_out = (self.rules.left_out.iter()).filter(|name| !read.contains_key(*name));
+        let optional = read.keys().filter(|name| read[*name]);
+        match (list(left_out.collect()), list(optional.collect())) {
+            (left_out, _) if !left_out.is_empty() => log::info!(
+                "{made}, and not from {left_out}, which the run's training data did not have"
+            ),
+            (_, optional) if is_in_doubt && !optional.is_empty() => log::warn!(
+                "{made}. The run's training data cannot be read here, and may not have had \
+                 {optional}: rename any column that does not belong in the prompt"
+            ),
+            _ => log::info!("{made}"),
+        }
     }
 
     /// The format that a flag asks for, or else the one that the model was trained on.

@@ -40,11 +40,16 @@ mod tokens;
 pub mod vqa;
 
 pub use bundled::BundledData;
-pub use chat::{CALL_ID_LENGTH, ChatRequest, Message, Reply, ReplyParser, ToolCall, ToolChoice, text_of};
+pub use chat::{
+    CALL_ID_LENGTH, ChatRequest, Message, Reply, ReplyParser, ToolCall, ToolChoice, text_of,
+};
 pub use counts::{AffectedRows, Counts};
 pub use dataset::{Batch, DataParallelShard, Dataset, Position};
 pub use example::Example;
-pub use format::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, ColumnSources, IGNORED_LABEL, PromptRules, TextPrompt};
+pub use format::{
+    ALPACA_INSTRUCTION, ALPACA_RESPONSE, ColumnSources, IGNORED_LABEL, PromptRules, RowSamples,
+    TextPrompt,
+};
 pub use image::{Image, Processor, Prompt};
 pub use limits::{ModelLimits, PACKED_WIDTH, PromptTooLong};
 pub use prepare::{Data, Rows};
@@ -53,5 +58,7 @@ pub use ranks::{Answer, Call, Ranks};
 pub use settings::{
     DataConfig, DataFiles, DataSettings, DatasetEntry, Packing, Sampling, Truncation,
 };
-pub use tokenizer::{DecodeStream, QWEN_WORDS, QWEN3_5_WORDS, Tokenizer, TokenizerAdditions, TokenizerTrainer};
+pub use tokenizer::{
+    DecodeStream, QWEN_WORDS, QWEN3_5_WORDS, Tokenizer, TokenizerAdditions, TokenizerTrainer,
+};
 pub use tokens::{ShardHash, WrittenSplit, first_texts, write_shards};

@@ -1,15 +1,16 @@
 //! Tokenises the rows of a file as generation prompts, and fixed answers to them as training would.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::format::{PromptReader, PromptRules, Record, TextPrompt};
+use crate::format::{OPTIONAL_COLUMNS, PromptReader, PromptRules, Record, RowSamples, TextPrompt};
 use crate::image::{ImageSource, Prompt};
 use crate::ingest::Labeller;
 use crate::limits::LengthLimit;
 use crate::memory::TaskBudget;
-use crate::row::{Fields, Row};
+use crate::row::{Fields, Row, cell};
 use crate::settings::{DataSettings, Truncation};
 use crate::tokenizer::{Tokenizer, check_bytes};
 
@@ -41,6 +42,13 @@ impl<'t> Prompter<'t> {
             context,
             budget: TaskBudget::new(None),
         })
+    }
+
+    /// The columns that make the prompts of these rows, each with whether a row may do without it.
+    pub fn columns_read(&self, samples: &RowSamples) -> BTreeMap<String, bool> {
+        let names = samples.rows().flat_map(|row| self.reader.columns_read(row));
+        let entry = |name: String| (name.clone(), cell::is_among(&OPTIONAL_COLUMNS, &name));
+        names.map(entry).collect()
     }
 
     /// The row's prompt, without any answer that the row has.

@@ -164,3 +164,51 @@ fn a_spreadsheet_runs_no_cell_as_a_formula() {
         (&json!("=1+1"), vec![&Value::from("=A1")])
     );
 }
+
+#[test]
+fn a_sheet_keeps_its_empty_rows_its_separator_and_its_byte_order_mark() {
+    let sandbox = Sandbox::offline().with_models();
+    for (input, text, output, expected) in [
+        (
+            "a.csv",
+            "id,text\n1,a\n,\n\n2,b\n",
+            "csv",
+            "id,text,@\n1,a,#\n,,,\n2,b,#\n",
+        ),
+        (
+            "b.csv",
+            "text\n\"\"\na\n\nb\n\n",
+            "csv",
+            "text,@\n,,\na,#\n,,\nb,#\n",
+        ),
+        (
+            "c.tsv",
+            "id\tn\ttext\n\t\n1\t2\ta\n",
+            "csv",
+            "id,n,text,@\n,,,,\n1,2,a,#\n",
+        ),
+        (
+            "d.csv",
+            "\u{feff}id;text\r\n1;é\r\n;\r\n",
+            "csv",
+            "\u{feff}id;text;@\n1;é;#\n;;;\n",
+        ),
+        (
+            "e.csv",
+            "\u{feff}id;text\n1;é\n",
+            "tsv",
+            "\u{feff}id\ttext\t@\n1\té\t#\n",
+        ),
+    ] {
+        sandbox.write(input, text);
+        let output = format!("{input}.{output}");
+        let separator = expected.split('@').next().unwrap().chars().last().unwrap();
+        let expected = (expected.replace('@', &format!("completion{separator}probability_x")))
+            .replace('#', &format!("x{separator}1.0"));
+        // The second run must recognise the file as its own.
+        for _ in 0..2 {
+            convert(&sandbox, input, &output, "--choices x");
+            assert_eq!(read_text(sandbox.path(&output)), expected);
+        }
+    }
+}

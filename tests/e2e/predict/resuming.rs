@@ -30,7 +30,11 @@ fn a_killed_job_goes_on_to_the_same_file() {
         append(&sandbox, &journal, "[123,{\"cells\":{\"comple");
         match output {
             "a.parquet" => assert!(!sandbox.path(output).exists()),
-            _ => append(&sandbox, output, "{\"id\":9,\"pro"),
+            _ => {
+                let bytes = fs::read(sandbox.path(output)).unwrap();
+                let torn = [&bytes[..bytes.len() - 5], &[0; 9]].concat();
+                fs::write(sandbox.path(output), torn).unwrap();
+            }
         }
 
         refuses(
@@ -81,6 +85,10 @@ fn another_jobs_answers_or_another_file_are_replaced_only_on_request() {
     refused(line, &["differed in the model"]);
     fs::write(&weights, original).unwrap();
 
+    append(&sandbox, "out.csv", "my note");
+    refused(line, &["has changed"]);
+    sandbox.write("out.csv", &answers);
+
     write_rows(&sandbox, "rows.jsonl", &rows[..3]);
     refused(line, &["another input", "more rows"]);
     rows[2]["id"] = 9.into();
@@ -100,4 +108,33 @@ fn another_jobs_answers_or_another_file_are_replaced_only_on_request() {
         .succeeds()
         .stderr;
     assert!(log.contains("Answered 5 rows"), "{log}");
+}
+
+#[test]
+fn rows_may_be_added_after_a_file_that_is_written_whole_unless_it_was_edited() {
+    let sandbox = Sandbox::offline().with_models();
+    for output in ["a.json", "a.parquet", "a.arrow"] {
+        let line = |folder: &str| {
+            format!("llama --input rows.jsonl --output {folder}{output} --max-new-tokens 3")
+        };
+        let read = |folder: &str| fs::read(sandbox.path(folder).join(output)).unwrap();
+        for (rows, note) in [
+            (2, "Answered 2"),
+            (5, "Answered 3"),
+            (6, "Answered 1"),
+            (6, "All 6"),
+        ] {
+            write_rows(&sandbox, "rows.jsonl", &questions(rows));
+            let log = generate(&sandbox, &line("")).succeeds().stderr;
+            assert!(log.contains(note), "{log}");
+            assert!(!sandbox.path(format!(".{output}.partial")).exists());
+        }
+        generate(&sandbox, &line("whole/")).succeeds();
+        assert!(read("") == read("whole"), "{output}");
+
+        append(&sandbox, output, "my note");
+        write_rows(&sandbox, "rows.jsonl", &questions(7));
+        refuses(&sandbox, &line(""), &["has changed", "--overwrite"]);
+        assert!(read("").ends_with(b"my note"));
+    }
 }

@@ -160,3 +160,124 @@ fn arguments_that_cannot_work_are_refused() {
     }
     assert_eq!(written(&sandbox, "rows.jsonl"), questions(2));
 }
+
+#[test]
+fn a_column_enters_the_prompt_only_if_the_training_data_had_it() {
+    let sandbox = Sandbox::offline().with_models();
+    sandbox.write("bare.csv", "text,label\nthe otter,yes\na newt,no\n");
+    sandbox.write(
+        "more.csv",
+        "text,input,label\nthe otter,,yes\na newt,wet,no\n",
+    );
+    let reply = json!([{"role": "assistant", "content": "no"}]);
+    let chat = json!({"prompt": [{"role": "user", "content": "a"}], "completion": reply});
+    write_rows(&sandbox, "chat.jsonl", &[chat.clone(), chat]);
+    let mapping = "dataset_columns={instruction: text, output: label}";
+    for (run, data, more) in [
+        ("bare", "csv", mapping),
+        ("more", "csv", mapping),
+        ("chat", "jsonl", "seed=0"),
+    ] {
+        let [data, folder] = [
+            format!("dataset_name={run}.{data}"),
+            format!("output_dir={run}"),
+        ];
+        let arguments = [
+            "train",
+            "model_name_or_path=llama",
+            "max_steps=1",
+            &data,
+            &folder,
+            more,
+        ];
+        sandbox.ft(arguments).succeeds();
+    }
+    let answers_as = |line: &str, rows: &str, prompt: &str, note: &str| {
+        sandbox.write("new.csv", rows);
+        let flags = "--choices yes,no --logprobs";
+        let file = generate(&sandbox, &format!("{line} --input new.csv {flags}")).succeeds();
+        assert!(file.stderr.contains(note), "{}", file.stderr);
+        let run = line.split(' ').next().unwrap();
+        let by_hand = printed(&sandbox, &format!("{run} {prompt} {flags}"));
+        let [found, expected] = [&json_lines(&file.stdout), &by_hand]
+            .map(|rows| rows.last().unwrap()["logprob_no"].as_f64().unwrap());
+        assert!(
+            (found - expected).abs() < 1e-4,
+            "{line}: {found} {expected}"
+        );
+    };
+    let rows = "id,text,Input,system,history,tools\n1,b,,,,\n2,a newt,web,SAP,new,saw\n";
+    let note = "from `text`, and not from `Input`, `history`, `system`, `tools`, which";
+    answers_as("bare", rows, "'a newt'", note);
+    answers_as(
+        "more",
+        rows,
+        "'a newt\n\nweb'",
+        "from `Input`, `text`, and not",
+    );
+    let named = "bare 'dataset_columns={instruction: text, system: system}'";
+    answers_as(
+        named,
+        rows,
+        "'a newt' --system SAP",
+        "from `system`, `text`, and not",
+    );
+    let rivals = "prompt,instruction\na newt,call back\n";
+    answers_as(
+        "chat",
+        rivals,
+        "'a newt'",
+        "from `prompt`, and not from `instruction`",
+    );
+    answers_as(
+        "chat",
+        "instruction\na newt\n",
+        "'a newt'",
+        "from `instruction`\n",
+    );
+
+    std::fs::remove_file(sandbox.path("more.csv")).unwrap();
+    answers_as(
+        "more",
+        "text,input\na,web\n",
+        "'a\n\nweb'",
+        "may not have had `input`",
+    );
+}
+
+#[test]
+fn an_images_marker_with_no_image_is_refused_as_in_training() {
+    let sandbox = Sandbox::offline().with_models();
+    refuses(&sandbox, "idefics3 'What is <image>?'", &["image"]);
+    sandbox.write("rows.csv", "instruction,output\nWhat is <image>?,A tag\n");
+    refuses(
+        &sandbox,
+        "idefics3 --input rows.csv",
+        &["rows.csv:2", "image"],
+    );
+    let training = sandbox.ft([
+        "data",
+        "model_name_or_path=idefics3",
+        "dataset_name=rows.csv",
+    ]);
+    training.fails_with(&["rows.csv:2", "there are 0 images"]);
+}
+
+#[test]
+fn the_value_of_a_mistyped_key_is_not_printed() {
+    let sandbox = Sandbox::offline().with_models();
+    for (line, key) in [
+        ("serve llama api_key=SECRET", "`api_key`"),
+        ("serve llama --apikey=SECRET", "`--apikey`"),
+        ("serve llama --apikey SECRET", "`--apikey`"),
+        ("serve llama -api-key=SECRET", "`-api-key`"),
+        ("serve llama seed=1 api.key=SECRET", "`api.key`"),
+        ("serve api_key=SECRET llama", "`api_key=`"),
+        ("generate llama hello hf_tokn=SECRET", "`hf_tokn`"),
+    ] {
+        let refused = sandbox.ft(line.split(' '));
+        assert_eq!(refused.code, Some(2), "{line}");
+        assert!(!refused.stderr.contains("SECRET"), "{}", refused.stderr);
+        refused.fails_with(&[key]);
+    }
+}

@@ -14,8 +14,10 @@ mod prompt_reader;
 mod reader;
 mod record;
 mod row_format;
+mod stray_columns;
 
 pub use mapping::{ColumnMapping, known_mapping};
 pub use prompt_reader::{ColumnSources, PromptReader, PromptRules, TextPrompt};
 pub use reader::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, IGNORED_LABEL, ParsedRow, RowReader};
 pub use record::{Attachment, Record};
+pub use stray_columns::{OPTIONAL_COLUMNS, RowSamples};

@@ -69,6 +69,8 @@ pub struct PromptRules {
     pub system: Option<String>,
     /// Whether the model may have been trained on rows that are plain text, and not chats.
     pub may_be_plain: bool,
+    /// The rows' columns that are read only by a mapping that names them.
+    pub left_out: Vec<String>,
 }
 
 impl PromptRules {
@@ -105,6 +107,7 @@ pub struct PromptReader {
     text_prompt: TextPrompt,
     system: Option<String>,
     may_be_plain: bool,
+    left_out: Vec<String>,
     /// The text before a reply, if the rows are chats that are already rendered.
     reply_marker: Option<String>,
     image_columns: Vec<String>,
@@ -137,6 +140,7 @@ impl PromptReader {
             text_prompt,
             system: rules.system.clone(),
             may_be_plain: rules.may_be_plain,
+            left_out: rules.left_out.clone(),
             reply_marker: None,
             image_columns: Vec::new(),
             reads_images,
@@ -169,13 +173,31 @@ impl PromptReader {
     /// is the last message, and in tokens it is left out.
     pub fn read(&self, mut fields: Fields, answer: &str) -> Result<(Record, Vec<ImageSource>)> {
         self.map(&mut fields)?;
-        let has_images = self.reads_images
-            && (self.image_columns.iter()).any(|name| get(&fields, name).is_some());
-        let format = self.format(&fields, has_images)?;
-        let mut row = RowCells {
-            fields,
-            mapping: &self.mapping,
+        let mapping = &self.mapping;
+        self.take(&mut RowCells { fields, mapping }, answer)
+    }
+
+    /// The row's columns that its prompt is made from, in the row's order.
+    pub fn columns_read(&self, own: &Fields) -> Vec<String> {
+        let (mut fields, mapping) = (own.clone(), &self.mapping);
+        self.map(&mut fields).ok();
+        let mut row = RowCells { fields, mapping };
+        self.take(&mut row, "").ok();
+        let sources = mapping.columns();
+        let is_read = |(name, value): &(&String, &Value)| {
+            let is_replaced = mapping.targets().any(|target| target == *name)
+                || self.system.is_some() && *name == "system";
+            let is_taken = cell::is_filled(value) && row.fields.get(*name) == Some(&Value::Null);
+            self.line_column.is_some() || cell::is_among(&sources, name) || is_taken && !is_replaced
         };
+        (own.iter().filter(is_read).map(|(name, _)| name.clone())).collect()
+    }
+
+    /// Reads a mapped row, which leaves a null in each cell that is read.
+    fn take(&self, row: &mut RowCells, answer: &str) -> Result<(Record, Vec<ImageSource>)> {
+        let has_images = self.reads_images
+            && (self.image_columns.iter()).any(|name| get(&row.fields, name).is_some());
+        let format = self.format(&row.fields, has_images)?;
         let is_chat = matches!(format, RowFormat::Messages(_));
         let mut images = row.images(&self.image_columns, is_chat || !has_images)?;
         if let Some(system) = &self.system {
@@ -190,36 +212,36 @@ impl PromptReader {
             row.fields.retain(|key, _| !cell::same_name(key, "system"));
         }
         let mut record = match format {
-            RowFormat::Tokens => tokens(&mut row, true, false),
+            RowFormat::Tokens => tokens(row, true, false),
             RowFormat::Messages(column) => {
                 let messages = row.need(column, cell::list)?;
-                chat(&mut row, messages, answer)
+                chat(row, messages, answer)
             }
             RowFormat::Completion => {
                 match row.need("prompt", |side| Ok(messages_in(&side)?.unwrap_or(side)))? {
-                    Value::Array(messages) => chat(&mut row, messages, answer),
+                    Value::Array(messages) => chat(row, messages, answer),
                     side => {
                         let text = cell::text(side).with_context(|| row.column("prompt"))?;
-                        self.text(&mut row, text, answer)
+                        self.text(row, text, answer)
                     }
                 }
             }
             RowFormat::Prefix => {
                 let text = row.need("prefix", cell::text)?;
-                self.text(&mut row, text, answer)
+                self.text(row, text, answer)
             }
             RowFormat::Question(_) => {
                 let text = self.task_prefix.to_owned() + &row.need("question", cell::text)?;
-                self.text(&mut row, text, answer)
+                self.text(row, text, answer)
             }
             RowFormat::Alpaca => {
                 let as_chat = self.text_prompt == TextPrompt::UserTurn;
-                alpaca(&mut row, Some(answer), as_chat, true)
+                alpaca(row, Some(answer), as_chat, true)
             }
             RowFormat::Text => {
                 let text = row.need(&self.text_field, cell::text)?;
                 let text = self.without_reply(text);
-                self.text(&mut row, text, answer)
+                self.text(row, text, answer)
             }
         }?;
         if let Record::Chat {
@@ -242,7 +264,10 @@ impl PromptReader {
         {
             fields.insert(column.clone(), line);
         }
-        self.mapping.apply(fields)
+        self.mapping.apply(fields)?;
+        let is_made = |name: &str| self.mapping.targets().any(|target| target == name);
+        fields.retain(|name, _| !self.left_out.contains(name) || is_made(name));
+        Ok(())
     }
 
     /// The first format whose prompt the row has, and that has the columns which the mapping makes.
@@ -306,9 +331,9 @@ impl PromptReader {
                 chat(row, vec![turn("user", &prompt)], answer)
             }
             TextPrompt::Alpaca if !prompt.contains(ALPACA_INSTRUCTION) => {
-                (row.fields).retain(|key, _| cell::same_name(key, "system"));
-                row.fields.insert("instruction".into(), json!(prompt));
-                alpaca(row, Some(answer), false, true)
+                let cells = json!({"system": row.optional_text("system")?, "instruction": prompt});
+                let (fields, mapping) = (serde_json::from_value(cells)?, row.mapping);
+                alpaca(&mut RowCells { fields, mapping }, Some(answer), false, true)
             }
             _ => Ok(Record::Completion {
                 prompt,

@@ -1,6 +1,8 @@
 //! Which data sets the settings name, and which of their rows are used for what.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 
@@ -11,6 +13,9 @@ use crate::source::{DataSource, FilePatterns, SourceSpec};
 /// The fraction of rows, and the most rows, that are held out when there is no test split and no
 /// `test_split_size`.
 const HELD_OUT: (f64, u64) = (0.05, 1000);
+
+/// How many rows of a data set are searched for its columns, which may differ between JSON rows.
+const ROWS_FOR_COLUMNS: usize = 100_000;
 
 /// One data set of a run.
 pub struct MixtureMember {
@@ -32,6 +37,43 @@ impl DataConfig {
             entries => entries,
         };
         entries.iter().map(|entry| self.columns_of(entry)).collect()
+    }
+
+    /// The columns that the training rows have after their mapping. Fails unless the data is local.
+    pub fn training_columns(&self) -> Result<Vec<String>> {
+        let is_local =
+            |name: &String| name.starts_with("builtin:") || Path::new(name).is_absolute();
+        let has_local_files = |entry: &DatasetEntry| match &entry.data_files {
+            _ if is_local(&entry.path) => true,
+            Some(DataFiles::Train(files)) => files.iter().all(is_local),
+            Some(DataFiles::BySplit(splits)) => splits.values().all(|it| it.iter().all(is_local)),
+            None => entry.data_dir.as_ref().is_some_and(is_local),
+        };
+        ensure!(
+            match &self.data.datasets[..] {
+                [] => self.data.dataset_name.as_ref().is_some_and(is_local),
+                entries => entries.iter().all(has_local_files),
+            },
+            "the data is not among this machine's files"
+        );
+        let mut names = BTreeSet::new();
+        for member in MixtureMember::for_training(self)? {
+            let mut rows = 0;
+            for chunk in DataSource::find(&member.spec)?.chunks() {
+                let chunk = chunk?;
+                // The rows of a Parquet or Arrow file all have the same columns.
+                let distinct = chunk.batch().map_or(usize::MAX, |_| 1);
+                let mapped = chunk.rows().flatten().filter_map(|mut row| {
+                    (member.mapping.apply(&mut row.fields).is_ok()).then_some(row.fields)
+                });
+                names.extend(mapped.take(distinct).flatten().map(|(name, _)| name));
+                rows += chunk.row_count();
+                if rows >= ROWS_FOR_COLUMNS {
+                    break;
+                }
+            }
+        }
+        Ok(Vec::from_iter(names))
     }
 
     fn columns_of(&self, entry: &DatasetEntry) -> Result<ColumnSources> {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use arrow_array::RecordBatch;
 use serde_json::{Map, value::RawValue};
 
-use super::csv_row::CsvTable;
+use super::csv_row::{CsvDialect, CsvTable};
 use super::location::FileLocation;
 use super::text::{RowStart, Scanned};
 use super::{arrow_row, json_row};
@@ -58,7 +58,7 @@ pub(super) enum RowSyntax {
     /// of its line.
     JsonElements,
     Plain,
-    Table(Arc<CsvTable>),
+    Table(Arc<CsvTable>, CsvDialect),
 }
 
 /// Where a row lies in its chunk's text. Rows are contiguous, and a row with a fault has no text.
@@ -108,7 +108,7 @@ impl Chunk {
                     RowSyntax::Plain => {
                         Map::from_iter([("text".to_owned(), row.trim_end_matches('\n').into())])
                     }
-                    RowSyntax::Table(table) => {
+                    RowSyntax::Table(table, _) => {
                         let reader =
                             table_reader.get_or_insert_with(|| table.reader(&text[bytes.start..]));
                         table.parse(reader, row).with_context(|| origin.clone())?
@@ -124,6 +124,17 @@ impl Chunk {
         match &self.body {
             ChunkBody::Columns { batch, .. } => Some(batch),
             ChunkBody::Text { .. } => None,
+        }
+    }
+
+    /// How the file is written, if it is CSV or TSV.
+    pub fn csv_dialect(&self) -> Option<CsvDialect> {
+        match &self.body {
+            ChunkBody::Text {
+                syntax: RowSyntax::Table(_, dialect),
+                ..
+            } => Some(*dialect),
+            _ => None,
         }
     }
 

@@ -13,6 +13,15 @@ use crate::row::columns;
 /// The quoting rule, for error messages.
 pub(super) const QUOTING: &str = "a cell with a quote, separator or line end in it must be in quotes, with its own quotes doubled";
 
+/// How a CSV or TSV file is written, which a spreadsheet also expects of a file made from it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CsvDialect {
+    /// The separator, unless it is a tab that the extension `.tsv` implies.
+    pub separator: Option<u8>,
+    /// Whether the file starts with a byte-order mark.
+    pub has_mark: bool,
+}
+
 /// What a file's header says about its rows.
 pub(super) struct CsvTable {
     separator: u8,
@@ -26,6 +35,15 @@ impl CsvTable {
     /// The cells in the header, blank ones at its end included.
     pub fn width(&self) -> usize {
         self.header.len()
+    }
+
+    /// The record of a row in which every cell is empty.
+    pub fn empty_record(&self) -> String {
+        match self.names.len() {
+            0 | 1 if self.quotes == Quotes::Literal => " \n".into(),
+            0 | 1 => "\"\"\n".into(),
+            columns => char::from(self.separator).to_string().repeat(columns - 1) + "\n",
+        }
     }
 
     pub fn new(record: &str, form: CsvHeader, needed: &[String]) -> Result<Self> {

@@ -9,12 +9,14 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::chunk::{Chunks, RowSyntax, gather};
 use super::csv_header::{self, CsvHeader, Quotes, csv_reader};
-use super::csv_row::{CsvTable, QUOTING};
+use super::csv_row::{CsvDialect, CsvTable, QUOTING};
 use super::text::{FENCE, RowStart, Scanned, TextReader};
 use crate::row::Origin;
 
 const STRAY_QUOTE: &str = "a quote is not closed, or text follows the closing quote";
 const UNSKIPPABLE: &str = "Where this row ends cannot be told, so it cannot be skipped";
+/// The most white space that is taken for the end of a file.
+const TRAILING_BYTES: usize = 1024;
 
 pub(super) struct CsvScanner {
     text: TextReader,
@@ -23,6 +25,8 @@ pub(super) struct CsvScanner {
     pub width: usize,
     /// The line ends so far that lie inside cells, and so start no row of a spreadsheet.
     inner_line_ends: u64,
+    /// What an empty row is read as. Without it, such a row is passed over.
+    empty_record: Option<String>,
 }
 
 impl CsvScanner {
@@ -34,20 +38,22 @@ impl CsvScanner {
             text,
             header,
             width: 0,
+            empty_record: None,
             inner_line_ends: title.flatten().map(line_ends).sum(),
         }
     }
 
     /// Appends the lines of the next record to `out`.
     pub fn next(&mut self, out: &mut String) -> Result<Scanned> {
-        let start = out.len();
+        let (start, line) = (out.len(), self.text.position.line);
         let mut row = match self.text.read_line(out)? {
             Scanned::Row(row) => row,
-            other => return Ok(other),
+            Scanned::Blank => return self.empty_row(line, out, start),
+            Scanned::End => return Ok(Scanned::End),
         };
         let mut cells = out[start..].split(char::from(self.header.separator));
         if cells.all(|cell| matches!(cell.trim(), "" | "\"\"")) {
-            return Ok(Scanned::Blank);
+            return self.empty_row(line, out, start);
         }
         row.spreadsheet_row = (self.inner_line_ends > 0).then(|| row.line - self.inner_line_ends);
         if self.header.quotes != Quotes::Literal {
@@ -58,6 +64,23 @@ impl CsvScanner {
             self.inner_line_ends += inner_line_ends;
         }
         Ok(Scanned::Row(row))
+    }
+
+    /// Decides on a line with no filled cell, which is at `start` in `out`. A spreadsheet of one column
+    /// saves an empty row as a blank line, so there a blank line is a row unless it ends the file.
+    fn empty_row(&mut self, line: u64, out: &mut String, start: usize) -> Result<Scanned> {
+        let Some(record) = &self.empty_record else {
+            return Ok(Scanned::Blank);
+        };
+        let has_cells = out[start..].contains([char::from(self.header.separator), '"']);
+        if !has_cells {
+            let rest = self.text.peek(TRAILING_BYTES)?;
+            if self.width > 1 || rest.len() < TRAILING_BYTES && rest.trim_start().is_empty() {
+                return Ok(Scanned::Blank);
+            }
+        }
+        out.replace_range(start.., record);
+        Ok(Scanned::row(line, None))
     }
 
     /// Reads more lines until the quotes of the record at `start` in `out` are closed. Returns the
@@ -157,7 +180,12 @@ impl CsvScanner {
 }
 
 /// Reads the header of a CSV or TSV file, and cuts the rest into chunks of records.
-pub(super) fn chunks(mut text: TextReader, prefer_tabs: bool, needed: &[String]) -> Result<Chunks> {
+pub(super) fn chunks(
+    mut text: TextReader,
+    prefer_tabs: bool,
+    needed: &[String],
+    keeps_empty_rows: bool,
+) -> Result<Chunks> {
     let file = text.position.file.clone();
     let header = csv_header::find(text.peek(csv_header::SAMPLE_BYTES)?, prefer_tabs, needed);
     let title = text.take(header.offset).to_owned();
@@ -187,6 +215,11 @@ pub(super) fn chunks(mut text: TextReader, prefer_tabs: bool, needed: &[String])
     }
     let table = CsvTable::new(&record, header, needed).with_context(|| format!("{file}:{line}"))?;
     records.width = table.width();
-    let syntax = RowSyntax::Table(Arc::new(table));
+    records.empty_record = keeps_empty_rows.then(|| table.empty_record());
+    let dialect = CsvDialect {
+        separator: Some(header.separator).filter(|&it| !(prefer_tabs && it == b'\t')),
+        has_mark: records.text.has_mark == Some(true),
+    };
+    let syntax = RowSyntax::Table(Arc::new(table), dialect);
     Ok(gather(file, syntax, move |out| records.next(out)))
 }

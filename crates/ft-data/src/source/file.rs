@@ -95,16 +95,17 @@ impl DataFile {
         Ok(())
     }
 
-    pub fn chunks(&self, needed: &[String]) -> Result<Chunks> {
+    pub fn chunks(&self, needed: &[String], keeps_empty_rows: bool) -> Result<Chunks> {
         let location = self.location.clone();
-        Ok(Box::new(self.cut_into_chunks(needed)?.map(move |chunk| {
+        let chunks = self.cut_into_chunks(needed, keeps_empty_rows)?;
+        Ok(Box::new(chunks.map(move |chunk| {
             let mut chunk = chunk?;
             chunk.location = Some(location.clone());
             Ok(chunk)
         })))
     }
 
-    fn cut_into_chunks(&self, needed: &[String]) -> Result<Chunks> {
+    fn cut_into_chunks(&self, needed: &[String], keeps_empty_rows: bool) -> Result<Chunks> {
         let name = self.name.clone();
         match self.format {
             FileFormat::Parquet => columnar::parquet_chunks(self.open_seekable()?, name),
@@ -114,6 +115,7 @@ impl DataFile {
                 self.open_text()?,
                 stem_and_extension(&name).1 == "tsv",
                 needed,
+                keeps_empty_rows,
             ),
             FileFormat::Text => {
                 let mut text = self.open_text()?;
@@ -128,7 +130,7 @@ impl DataFile {
         match self.format {
             FileFormat::Parquet => columnar::parquet_rows(self.open_seekable()?, &self.name),
             _ => self
-                .chunks(needed)?
+                .chunks(needed, false)?
                 .map(|chunk| Ok(chunk?.row_count() as u64))
                 .sum(),
         }

@@ -50,7 +50,7 @@ pub(super) fn may_be_for_training(path: &str) -> bool {
 /// Whether the first row of one file has all the columns of the other's.
 fn have_same_columns(a: &DataFile, b: &DataFile) -> bool {
     let columns = |file: &DataFile| {
-        let chunk = file.chunks(&[]).ok()?.next()?.ok()?;
+        let chunk = file.chunks(&[], false).ok()?.next()?.ok()?;
         let row = chunk.rows().flatten().find(|row| !row.is_empty())?;
         Some(BTreeSet::from_iter(
             row.fields.keys().map(|key| key.to_lowercase()),

@@ -37,6 +37,7 @@ pub use crate::row::{Fields, Origin, Row};
 use chunk::Chunks;
 pub use chunk::{Chunk, ChunkPlace};
 pub(crate) use conventions::{infer_splits, listed};
+pub use csv_row::CsvDialect;
 pub(crate) use file::is_data_file;
 use file::{DataFile, FileFormat};
 use ft_hub::Hub;
@@ -60,6 +61,7 @@ struct SplitSlice {
     files: Vec<DataFile>,
     rows: Range<u64>,
     needed: Vec<String>,
+    keeps_empty_rows: bool,
 }
 
 impl DataSource {
@@ -93,8 +95,18 @@ impl DataSource {
                 files: vec![file],
                 rows: 0..u64::MAX,
                 needed: Vec::new(),
+                keeps_empty_rows: false,
             }],
         })
+    }
+
+    /// Gives the empty rows of CSV files too, which are otherwise passed over. A slice still has the
+    /// rows that it has in training.
+    pub fn with_empty_rows(mut self) -> Self {
+        for part in &mut self.parts {
+            part.keeps_empty_rows = part.rows == (0..u64::MAX);
+        }
+        self
     }
 
     /// The files that are in a local folder.
@@ -130,6 +142,7 @@ impl DataSource {
                 files,
                 rows,
                 needed: spec.needed.clone(),
+                keeps_empty_rows: false,
             })
         };
         Ok(Self {
@@ -186,6 +199,7 @@ impl DataSource {
                 files: files.into(),
                 rows: part.rows.clone(),
                 needed: part.needed.clone(),
+                keeps_empty_rows: part.keeps_empty_rows,
             })
         })
     }
@@ -233,9 +247,10 @@ impl SplitSlice {
             files,
             rows,
             needed,
+            keeps_empty_rows,
         } = self;
         let open = move |file: DataFile| -> Chunks {
-            file.chunks(&needed)
+            file.chunks(&needed, keeps_empty_rows)
                 .unwrap_or_else(|error| Box::new(iter::once(Err(error))))
         };
         let mut chunks = files.into_iter().flat_map(open);

@@ -5,7 +5,7 @@ use std::io::BufRead;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use encoding_rs::{Decoder, DecoderResult, UTF_8};
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 
 use crate::row::{MAX_ROW_BYTES, Origin};
 
@@ -31,6 +31,8 @@ pub(super) struct TextReader {
     /// The line of the first undecodable byte that was taken since the last [`Self::take_fault`].
     taken_undecodable: Option<u64>,
     after_carriage_return: bool,
+    /// Whether the bytes start with a byte-order mark, once any have been read.
+    pub has_mark: Option<bool>,
     /// Where the unread text starts.
     pub position: Origin,
 }
@@ -46,6 +48,7 @@ impl TextReader {
             undecodable: VecDeque::new(),
             taken_undecodable: None,
             after_carriage_return: false,
+            has_mark: None,
             position: Origin::new(file, 1),
         }
     }
@@ -141,6 +144,7 @@ impl TextReader {
             .fill_buf()
             .with_context(|| format!("{}: the file is damaged or cut short", self.position))?;
         let last = bytes.is_empty();
+        (self.has_mark).get_or_insert_with(|| Encoding::for_bom(bytes).is_some());
         let (result, read) =
             self.decoder
                 .decode_to_string_without_replacement(bytes, &mut self.buffer, last);

@@ -29,7 +29,7 @@ fn prompter<'t>(
     let rules = PromptRules {
         mappings: config.column_mappings()?,
         may_be_plain: true,
-        system: None,
+        ..PromptRules::default()
     };
     let style = (text, Some("<turn>assistant".into()));
     Prompter::new(
