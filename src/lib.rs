@@ -82,7 +82,10 @@ pub use {
     eval::{Answer, Evaluation, Evaluator, ExactMatch},
     export::TrainedModel,
     ft_data::{Message, Prompt, Rows, Tokenizer},
-    generate::{Completion, Decoding, FinishReason, Generator, Request, RequestId, Sampling, SamplingParams, TokenLogprob},
+    generate::{
+        Completion, Decoding, FinishReason, Generator, Request, RequestId, Sampling,
+        SamplingParams, TokenLogprob,
+    },
     report::{ClassScore, ConfusionMatrix, EvalRow, Sample, StopShare, TrainRow, log_to_stderr},
     train::{Interrupted, Outcome, Trainer},
 };

@@ -91,12 +91,7 @@ impl StopSignal {
         }
         if !self.is_supervised {
             let mut signals = Signals::new(stop_signals())?;
-            std::thread::spawn(move || {
-                signals
-                    .forever()
-                    .next()
-                    .map(|_| log::info!("{message}"))
-            });
+            std::thread::spawn(move || signals.forever().next().map(|_| log::info!("{message}")));
         }
         Ok(self.flag.clone())
     }

@@ -84,7 +84,7 @@ fn the_real_siglip_gives_transformers_features_on_photographs() {
             training: false,
             adapter: true,
             kv_cache: None,
-        keys: 0,
+            keys: 0,
         }
         .over_patches(1);
         let mut g = Builder::default();
