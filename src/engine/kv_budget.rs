@@ -12,6 +12,12 @@ const ACCELERATOR_SEQUENCES: usize = 1024;
 /// A pass has a token for each sequence, so more than this would only take memory.
 const MAX_SEQUENCES: usize = 8192;
 
+/// How many held-out rows each rank evaluates at a time. With images they are fewer, so that their
+/// pixels take little memory.
+pub fn held_out_rows_at_once(has_images: bool) -> usize {
+    if has_images { 32 } else { 256 }
+}
+
 /// The limits of generation on one device.
 #[derive(Clone, Copy, Debug)]
 pub struct KvBudget {

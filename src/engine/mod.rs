@@ -18,5 +18,5 @@ mod trace;
 pub use executor::Engine;
 pub use flops::{Flops, inner_dim, measure_peak};
 pub use halt::Halt;
-pub use kv_budget::{BLOCK_ROWS, KvBudget, KvCost};
+pub use kv_budget::{BLOCK_ROWS, KvBudget, KvCost, held_out_rows_at_once};
 pub use profile::Profile;

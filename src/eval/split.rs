@@ -2,13 +2,12 @@
 
 use anyhow::Result;
 
-use crate::objectives::MetricSums;
+use crate::{engine::held_out_rows_at_once, objectives::MetricSums};
 use ft_data::{Dataset, Example};
 
-/// How many rows of a split each rank reads at a time. With images they are fewer, so that their
-/// pixels take little memory.
+/// How many rows of a split each rank reads at a time.
 pub fn rows_at_once(data: &Dataset) -> usize {
-    if data.counts().images > 0 { 32 } else { 256 }
+    held_out_rows_at_once(data.counts().images > 0)
 }
 
 /// The sum of `measure` over the batches of a split. `measure` is also given a failed read, so that

@@ -5,7 +5,7 @@ use anyhow::{Result, anyhow};
 use crate::{
     config::{RematPolicy, Settings, optimizer_step},
     engine::{
-        KvBudget, KvCost,
+        KvBudget, KvCost, held_out_rows_at_once,
         micro_batch::BatchShape,
         programs::{self, Task},
         sharded_state::{self, FsdpWeights},
@@ -196,7 +196,8 @@ impl MemoryBudget {
             Some(_) => budget.bytes,
             None => (budget.bytes + 1).next_power_of_two() / 2,
         };
-        let prompts = self.held_out.max(settings.sample_prompts.len());
+        let held_out = (self.held_out).min(held_out_rows_at_once(model.most_image_tokens > 0));
+        let prompts = held_out.max(settings.sample_prompts.len());
         let wanted = kv_cache_bytes(settings, model, lengths, budget.sequences.min(prompts));
         plan.memory.kv_cache = plan.memory.kv_cache.max(wanted.min(affordable));
         Ok(plan)

@@ -93,7 +93,8 @@ fn status(follower: &mut Running) -> Option<i32> {
 #[test]
 #[ignore = "needs helm and a Kubernetes control plane"]
 fn four_pods_that_are_killed_and_preempted_give_the_unbroken_result() {
-    const RUN: &str = "recipe quickstart --debug --nodes 4 max_steps=80 save_steps=10 dataset_name=rows.txt \
+    // In bf16, pods would round the gradients that cross nodes, and `--local` would not.
+    const RUN: &str = "recipe quickstart --debug --nodes 4 max_steps=80 save_steps=10 dataset_name=rows.txt bf16=false \
         lora_dropout=0.1 per_device_train_batch_size=1 sample_max_new_tokens=4 eval_exact_match=false";
     let server = cluster();
     let (kubelet, sandbox) = (cpu_node(&server), &server.sandbox);

@@ -10,7 +10,9 @@ use super::{Node, ONE_THREAD, as_node, free_address};
 use crate::resuming::{assert_same, command, rewind, rows, sandbox};
 use crate::support::{Sandbox, run};
 
-const SHORT: &str = "max_steps=3 save_steps=2 fsdp_parallelism=2";
+/// In f32, since a bf16 run rounds the gradients that cross machines, and launchers differ in how many
+/// machines they report.
+const SHORT: &str = "max_steps=3 save_steps=2 fsdp_parallelism=2 bf16=false";
 
 /// Trains as two nodes on this machine, under one supervisor (`--nodes 2 --local`).
 fn train_locally(sandbox: &Sandbox, output: &str, settings: &str) {
