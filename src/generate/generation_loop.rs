@@ -17,7 +17,7 @@ use crate::engine::{BLOCK_ROWS, Engine, KvBudget, KvCost};
 use ft_models::nn::KvCache;
 
 /// The most tokens in a pass on a CPU and on an accelerator, unless more sequences run at once.
-const CPU_PASS_TOKENS: usize = 1024;
+const CPU_PASS_TOKENS: usize = 512;
 const ACCELERATOR_PASS_TOKENS: usize = 2048;
 /// Most answers end long before their limit, so the cache is sized for this many more tokens each.
 const EXPECTED_NEW_TOKENS: usize = 512;

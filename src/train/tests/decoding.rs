@@ -101,8 +101,8 @@ fn a_chunked_prefill_gives_the_log_probabilities_of_one_pass() {
         .flat_map(|it| BACKENDS.map(|backend| (it, backend)))
     {
         let request = Request {
-            scored: 1040,
-            ..greedy(&tokens(1, 1041), 2)
+            scored: 530,
+            ..greedy(&tokens(1, 531), 2)
         };
         assert_all_follow(&mut engine(family, backend), &[request]);
     }
