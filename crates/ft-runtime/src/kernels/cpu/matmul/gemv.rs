@@ -38,7 +38,7 @@ pub fn suits<'a, R: RightOperand<'a>>(
     let along_rows = |(left, right): &(Matrix, R)| !left.is_transposed() && right.is_transposed();
     // The register tiles compute in f32, so a bf16 engine takes over at fewer rows.
     let most_rows = match engine {
-        MatmulEngine::Gemm(Float::F32) => vectorized!(simd => most_f32_rows(simd)),
+        MatmulEngine::Gemm(Float::F32) => FEW_ROWS,
         #[cfg(target_arch = "x86_64")]
         MatmulEngine::Avx512Bf16(_) if terms.iter().all(|&term| bf16_weight(term).is_some()) => {
             FEW_BF16_ROWS
@@ -46,15 +46,6 @@ pub fn suits<'a, R: RightOperand<'a>>(
         _ => VERY_FEW_ROWS,
     };
     out.rows() <= most_rows && terms.iter().all(along_rows)
-}
-
-/// With 512-bit vectors, the register tiles stay ahead of the `gemm` crate for longer.
-#[inline(always)]
-fn most_f32_rows<S: Simd>(_: S) -> usize {
-    match size_of::<S::f32s>() {
-        64 => 3 * FEW_ROWS,
-        _ => FEW_ROWS,
-    }
 }
 
 /// A term's weight as it is stored, if both its operands are bf16 with rows of whole cache lines.
