@@ -177,6 +177,8 @@ impl Settings {
     pub fn data_config(&self) -> ft_data::DataConfig {
         ft_data::DataConfig {
             data: self.data.clone(),
+            task: Default::default(),
+            task_options: Default::default(),
             seed: self.seed,
             train_batch_size: (self.global_batch_size).unwrap_or(self.per_device_train_batch_size),
             eval_batch_size: self.per_device_eval_batch_size,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::image::{Image, Prompt};
 use crate::row::Origin;
+use crate::task::Label;
 
 /// A sequence whose tokens attend to each other and to nothing else.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,7 +12,8 @@ pub struct Example {
     /// The token ids. There is at least one.
     pub input_ids: Vec<u32>,
     /// Whether each token has a loss. The mask is not shifted: nothing predicts the first token, so
-    /// its entry has no effect.
+    /// its entry has no effect. For a task that [pools](crate::DataTask::pools), it marks only the
+    /// token whose hidden state is scored, which may be the first.
     pub loss_mask: Vec<bool>,
     /// The example's images, in order of appearance.
     pub images: Vec<Image>,
@@ -20,6 +22,8 @@ pub struct Example {
     pub bidirectional: Vec<Range<usize>>,
     /// The reference answers, if the row is a visual question.
     pub answers: Vec<String>,
+    /// What the example is to a preference trainer or a classifier.
+    pub label: Label,
     /// An id that is unique in the run's data and does not depend on the order or the batch.
     pub id: u64,
     /// The row that the example came from.

@@ -32,6 +32,7 @@ mod settings;
 mod shuffle;
 pub mod source;
 mod store;
+mod task;
 #[cfg(test)]
 mod tests;
 mod token_list;
@@ -58,6 +59,7 @@ pub use ranks::{Answer, Call, Ranks};
 pub use settings::{
     DataConfig, DataFiles, DataSettings, DatasetEntry, Packing, Sampling, Truncation,
 };
+pub use task::{DataTask, Label, LabelMap, ProblemType, TaskOptions};
 pub use tokenizer::{
     DecodeStream, QWEN_WORDS, QWEN3_5_WORDS, Tokenizer, TokenizerAdditions, TokenizerTrainer,
 };

@@ -8,6 +8,7 @@ use jiff::civil::DateTime;
 use serde_json::Value;
 
 use crate::bundled::BundledData;
+use crate::task::{DataTask, TaskOptions};
 use ft_config::key::{COUNT, COUNT_OR_SHARE, NOT_NEGATIVE, keys};
 use ft_config::spelling::{did_you_mean, look_up};
 use ft_config::value::{Names, SettingValue, choice, mapping};
@@ -261,6 +262,8 @@ impl DataSettings {
 #[derive(Clone, Debug)]
 pub struct DataConfig {
     pub data: DataSettings,
+    pub task: DataTask,
+    pub task_options: TaskOptions,
     pub seed: u64,
     /// The rows in a training batch. `dataloader_drop_last` rounds an epoch down to a multiple of
     /// it.

@@ -16,6 +16,7 @@ use crate::limits::LengthLimit;
 use crate::ranks::{Extent, RankFiles};
 use crate::row::Origin;
 use crate::settings::Truncation;
+use crate::task::Label;
 pub use crate::token_list::LabelledToken;
 use crate::token_list::{TokenList, TokenListWriter, pod_vector};
 
@@ -287,6 +288,7 @@ impl TokenStore {
             images: prompt.images,
             bidirectional: prompt.bidirectional,
             answers,
+            label: Label::None,
             id: span.start,
             origin,
         })

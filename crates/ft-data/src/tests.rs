@@ -86,6 +86,8 @@ pub fn assert_fails<T>(result: Result<T>, words: &[&str]) {
 pub fn config(settings: &str) -> Result<DataConfig> {
     let mut config = DataConfig {
         data: DataSettings::default(),
+        task: Default::default(),
+        task_options: Default::default(),
         seed: 42,
         train_batch_size: 8,
         eval_batch_size: 8,

@@ -120,6 +120,7 @@ fn example(line: u64, input_ids: impl IntoIterator<Item = u32>) -> Example {
         images: Vec::new(),
         bidirectional: Vec::new(),
         answers: Vec::new(),
+        label: ft_data::Label::None,
         id: line,
         origin,
     }

@@ -18,6 +18,7 @@ use crate::ranks::Ranks;
 use crate::settings::DataConfig;
 use crate::shuffle::{Shuffle, ShufflePurpose};
 use crate::store::TokenStoreWriter;
+use crate::task::LabelMap;
 use crate::tokenizer::Tokenizer;
 use crate::tokens::TokenData;
 use duplicates::DuplicateCounter;
@@ -44,6 +45,8 @@ pub struct Data {
     pub eval: Option<Dataset>,
     /// Whether rows go through the chat template, so that prompts should too.
     pub is_conversational: bool,
+    /// A classifier's outputs.
+    pub labels: Option<LabelMap>,
     /// The most host memory that decoding images takes at once, in bytes.
     decoding_memory: usize,
 }
@@ -77,6 +80,7 @@ impl Data {
                     .map(|rows| dataset(SplitKind::Eval, rows))
                     .transpose()?,
                 is_conversational: false,
+                labels: None,
                 decoding_memory: 0,
             });
         }
@@ -257,6 +261,7 @@ impl Data {
         let ([train, eval], [train_examples, eval_examples]) = (splits, examples);
         Ok(Self {
             is_conversational: ingest.has_chats,
+            labels: None,
             decoding_memory: processor.map_or(0, |processor| {
                 (processor.budget).peak(rayon::current_num_threads(), ingest.decoding_bytes)
             }),

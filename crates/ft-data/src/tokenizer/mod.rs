@@ -26,6 +26,7 @@ use serde_json::{Map, Value, json};
 
 use crate::chat::{ChatTemplate, Conversation, Message, RenderedChat, Templates};
 use crate::image::{IMAGE_FILE, Processor};
+use crate::task::LabelMap;
 pub use additions::TokenizerAdditions;
 pub use class::{QWEN_WORDS, QWEN3_5_WORDS};
 use config::TokenizerConfig;
@@ -58,6 +59,10 @@ pub struct Tokenizer {
     split_points: OnceLock<SplitPoints>,
     /// The [`TokenizerTrainer::fingerprint`], if this run trained the tokenizer.
     training_fingerprint: Option<String>,
+    /// The labels of the classifier that the tokenizer belongs to.
+    saved_labels: Option<LabelMap>,
+    /// The `pad_token_id` in the config of that classifier or reward model.
+    saved_pad_id: Option<u32>,
 }
 
 impl AsRef<tokenizers::Tokenizer> for Tokenizer {
@@ -100,6 +105,8 @@ impl Tokenizer {
             processor: None,
             split_points: OnceLock::new(),
             training_fingerprint: None,
+            saved_labels: None,
+            saved_pad_id: None,
         })
     }
 
@@ -188,6 +195,34 @@ impl Tokenizer {
     /// The id of [`Self::special_token`].
     pub fn special_id(&self, role: &str) -> Option<u32> {
         self.token_id(self.special_token(role)?)
+    }
+
+    /// Records the labels and the `pad_token_id` of a model that has a score head already. Data is
+    /// then labelled and pooled as that model's was.
+    pub fn for_score_head(self, labels: Option<LabelMap>, pad_id: Option<u32>) -> Self {
+        Self {
+            saved_labels: labels,
+            saved_pad_id: pad_id,
+            ..self
+        }
+    }
+
+    /// The labels given to [`Self::for_score_head`].
+    pub fn saved_labels(&self) -> Option<&LabelMap> {
+        self.saved_labels.as_ref()
+    }
+
+    /// The id that pooling passes over: that of the setting `pad_token`, the score head's own, the
+    /// tokenizer's padding token, or its EOS.
+    pub fn pad_id(&self, pad_token: Option<&str>) -> Result<Option<u32>> {
+        let Some(token) = pad_token else {
+            let own = self.saved_pad_id.or(self.special_id("pad_token"));
+            return Ok(own.or(self.special_id("eos_token")));
+        };
+        let id = self.token_id(token).with_context(|| {
+            format!("pad_token `{token}` is not a token of this model; name one, or leave it unset")
+        });
+        id.map(Some).map_err(ft_config::BadConfig::mark)
     }
 
     pub(super) fn token_id(&self, token: &str) -> Option<u32> {

@@ -16,6 +16,7 @@ use crate::example::Example;
 use crate::limits::ModelLimits;
 use crate::row::Origin;
 use crate::shuffle::{Shuffle, ShufflePurpose};
+use crate::task::Label;
 
 pub struct Windows {
     pub(super) corpus: Arc<Corpus>,
@@ -148,6 +149,7 @@ impl Windows {
                 images: Vec::new(),
                 bidirectional: Vec::new(),
                 answers: Vec::new(),
+                label: Label::None,
                 id: (part.shard as u64) << 40 ^ window,
                 origin: Origin::new(self.corpus.shards[part.shard].name.clone(), window + 1),
             }
