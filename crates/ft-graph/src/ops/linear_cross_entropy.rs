@@ -29,6 +29,8 @@ impl LinearCrossEntropy {
             soft_cap: self.soft_cap,
             smoothing: self.smoothing,
             vocabulary,
+            moments: false,
+            saves_weighted_rows: false,
         }
     }
 }
@@ -49,9 +51,9 @@ impl<O: Operator + From<VocabParallelLogProbs> + From<QuantizedMatmul>> Definiti
     fn decompose(&self, g: &mut Builder<O>, inputs: &[Value]) -> Vec<Value> {
         let vocabulary = g.dims(inputs[1])[0];
         let ids = g.primitive(Primitive::Iota(vocabulary), &[]);
-        let statistics =
-            self.vocab_parallel(vocabulary)
-                .statistics(g, unpack(inputs), &inputs[3..], ids, None);
+        let op = self.vocab_parallel(vocabulary);
+        let logits = op.logits(g, unpack(inputs), &inputs[3..], ids, None);
+        let statistics = op.statistics(g, logits);
         VocabParallelLogProbs::loss_and_correct(g, statistics, inputs[2])
     }
 

@@ -64,4 +64,4 @@ pub use rope::Rope;
 pub use rotation::ROTATION_BLOCK;
 pub use sample::{Sample, SampleFilter};
 pub use softmax::soft_cap;
-pub use vocab_parallel_log_probs::{TokenLogProbs, VocabParallelLogProbs};
+pub use vocab_parallel_log_probs::{LogitMoments, TokenLogProbs, VocabParallelLogProbs};

@@ -9,10 +9,11 @@ use std::{collections::HashMap, ops::Range};
 use anyhow::Result;
 use candle_core::DType;
 
-use super::prune;
-use crate::{
-    Builder, CollectiveKind, Composite, Graph, Op, ProcessGroup, Shape, Value, ops::EmbeddingLookup,
+use super::{
+    prune,
+    token_mixing::{TokenMixing, masks_named},
 };
+use crate::{Builder, CollectiveKind, Graph, Op, ProcessGroup, Shape, Value, ops::EmbeddingLookup};
 
 /// The feed with the index in the micro-batch of each of this rank's tokens.
 pub const CONTEXT_ROWS: &str = "context rows";
@@ -32,8 +33,7 @@ pub fn gather_context(mut graph: Graph, spans: &[&str]) -> Result<Graph> {
     if group.size == 1 {
         return Ok(graph);
     }
-    let masks = graph.feeds.iter().filter(|it| spans.contains(&&*it.name));
-    let masks = Vec::from_iter(masks.map(|it| it.value));
+    let masks = masks_named(&graph, spans);
     let nodes = std::mem::take(&mut graph.nodes);
     let (mut g, mut wholes) = (Builder::extending(graph), HashMap::new());
     for mut node in nodes {
@@ -41,19 +41,16 @@ pub fn gather_context(mut graph: Graph, spans: &[&str]) -> Result<Graph> {
             wholes.clear();
         }
         g.origin = node.origin.clone();
-        let reads_tokens = node.inputs.iter().any(|input| masks.contains(input));
-        let (by_token, is_recurrent): (&[usize], _) = match node.op.composite() {
-            Some(Composite::Attention(_)) if reads_tokens => (&[1, 2], false),
-            Some(Composite::CausalConv(_)) if reads_tokens => (&[0, 2], true),
-            Some(Composite::GatedDeltaRule(_)) if reads_tokens => (&[0, 1, 2, 5], true),
-            _ => (&[], false),
+        let Some(mixing) = TokenMixing::of(&node, &masks) else {
+            g.graph.nodes.push(node);
+            continue;
         };
-        for &index in by_token {
+        for &index in mixing.operands.iter().chain(&mixing.recurrent_spans) {
             let own = node.inputs[index];
             let gather = || all_gather_in_order(&mut g, group, own);
             node.inputs[index] = *wholes.entry(own).or_insert_with(gather);
         }
-        if is_recurrent {
+        if mixing.recurrent_spans.is_some() {
             let (own, whole) = (node.outputs[0], g.apply(node.op, &node.inputs));
             wholes.insert(own, whole);
             let rows = g.feed(CONTEXT_ROWS, Shape::new(DType::U32, [g.dims(own)[0]]));

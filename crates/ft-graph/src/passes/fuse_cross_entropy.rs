@@ -32,7 +32,7 @@ fn fuse_at(graph: &Graph, index: usize) -> Option<Graph> {
         return None;
     };
     let (weight, labels, statistics) = (node.inputs[1], node.inputs[2], node.outputs[0]);
-    if graph.shape(weight).dims[0] != op.vocabulary {
+    if op.moments || graph.shape(weight).dims[0] != op.vocabulary {
         return None;
     }
 

@@ -1,9 +1,10 @@
 //! Graph transformations. A training program goes through these in order:
-//! [`fuse_cross_entropy`], [`shard`], [`gather_context`], [`differentiate`], [`fuse`], [`recompute`],
-//! [`offload`], [`gather_weights`] and [`reduce_gradients`].
+//! [`fuse_cross_entropy`], [`shard`], [`gather_context`], [`unroll_prefixes`], [`differentiate`],
+//! [`fuse`], [`recompute`], [`offload`], [`gather_weights`] and [`reduce_gradients`].
 //!
 //! Each backend then picks from the rest. [`schedule`] overlaps communication with computation,
-//! [`fuse_norms`] and [`merge_projections`] form the GPU's larger kernels, [`decompose`] expands
+//! [`fuse_norms`] and [`merge_projections`] form the GPU's larger kernels,
+//! [`save_head_gradient`] shortens the CPU's backward pass, [`decompose`] expands
 //! the ops that have no kernel, and a [`MemoryPlan`] assigns buffers.
 
 mod context_parallel;
@@ -21,10 +22,13 @@ mod pack_weights;
 mod prune;
 mod recompute;
 mod reduce_gradients;
+mod save_head_gradient;
 mod schedule;
 mod sequence_parallel;
 mod shard;
+mod shared_prefix;
 mod sibling_matmuls;
+mod token_mixing;
 
 pub use context_parallel::{CONTEXT_ROWS, context_chunks, gather_context};
 pub use decompose::decompose;
@@ -40,5 +44,7 @@ pub use pack_weights::{PackedWeight, WeightPacker};
 pub use prune::prune;
 pub use recompute::{recompute, recompute_nested};
 pub use reduce_gradients::{StepPosition, local_sum, reduce_gradients};
+pub use save_head_gradient::save_head_gradient;
 pub use schedule::{overlapped_transfers, schedule};
 pub use shard::shard;
+pub use shared_prefix::{unroll_prefixes, unrolled_feed};

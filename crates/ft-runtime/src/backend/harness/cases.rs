@@ -248,7 +248,11 @@ fn head(t: &mut Trial, is_vocab_parallel: bool, is_int8: bool) -> Result<()> {
         // The partition must hold at least two real rows. Otherwise the best rival logit may be
         // `ABSENT`, which would dwarf any error.
         let first = t.size(1..=vocabulary - 1) as u32 - 1;
-        let (partition, first) = (op.vocab_parallel(vocabulary), t.indices(vec![first], &[])?);
+        let partition = VocabParallelLogProbs {
+            moments: t.chance(0.6),
+            ..op.vocab_parallel(vocabulary)
+        };
+        let first = t.indices(vec![first], &[])?;
         t.g.apply_all(
             partition,
             &[&[hidden, weight, targets, first], &quantized[..]].concat(),

@@ -107,6 +107,7 @@ pub(super) fn head<'a>(
         targets,
         soft_cap,
         smoothing,
+        moments: false,
         int8: None,
     }
 }
@@ -122,7 +123,10 @@ pub(super) fn vocab_shard<'a>(
         smoothing: op.smoothing,
     };
     linear_cross_entropy::VocabShard {
-        head: head(loss, engine, x),
+        head: linear_cross_entropy::LinearCrossEntropy {
+            moments: op.moments,
+            ..head(loss, engine, x)
+        },
         int8,
         first: x[3].elements::<u32>()[0] as usize,
         vocabulary: op.vocabulary,

@@ -18,7 +18,7 @@ use crate::{
 };
 use ft_graph::{
     Graph, Node, Value,
-    passes::{BufferId, MemoryPlan, decompose, schedule},
+    passes::{BufferId, MemoryPlan, decompose, save_head_gradient, schedule},
 };
 
 pub struct CpuExecutable {
@@ -41,7 +41,7 @@ pub struct RunBuffers<'a> {
 
 impl CpuExecutable {
     pub fn new(graph: Graph, lowering: CpuLowering) -> Result<Self> {
-        let graph = decompose(schedule(graph), |graph, node| {
+        let graph = decompose(schedule(save_head_gradient(graph)), |graph, node| {
             lowering.tuned(graph, node).is_some()
         })?;
         let kernel = |node| {

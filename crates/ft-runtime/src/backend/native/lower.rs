@@ -181,7 +181,10 @@ impl CpuLowering {
                 )
             }),
             Composite::VocabParallelLogProbs(op) => Kernel::new(move |x, y| {
-                vocab_shard(op, engine, x, self.int8_head(&x[4..])).forward(y[0].elements())
+                let (stats, saved) = y.split_at_mut(1);
+                let saved = saved.first_mut().map(OutputOperand::matrix);
+                vocab_shard(op, engine, x, self.int8_head(&x[4..]))
+                    .forward(stats[0].matrix(), saved)
             }),
             Composite::EmbeddingLookup(EmbeddingLookup { scale, .. }) => gather(scale),
             Composite::Clamp(_) => {
@@ -284,11 +287,13 @@ impl CpuLowering {
             Composite::VocabParallelLogProbs(op) => Kernel::new(move |x, y| {
                 let gradients = head_gradients(&wants, 1.0, y);
                 let (x, saved) = x.split_at(wants.arity);
-                vocab_shard(op, engine, x, self.int8_head(&x[4..])).backward(
-                    saved[0].elements(),
-                    saved[1].elements(),
-                    gradients,
-                );
+                let shard = vocab_shard(op, engine, x, self.int8_head(&x[4..]));
+                let [stats, next] = [0, 1].map(|at| saved[at].matrix());
+                if !op.saves_weighted_rows {
+                    shard.backward(stats, next, gradients);
+                } else if let Some(d_hidden) = gradients.hidden {
+                    shard.backward_from_saved([stats, next, saved[2].matrix()], d_hidden);
+                }
             }),
             Composite::EmbeddingLookup(EmbeddingLookup {
                 scale, padding_idx, ..

@@ -28,7 +28,7 @@ pub struct HeadOperands {
 
 #[derive(Clone, Copy)]
 pub struct HeadGradients {
-    /// The gradient of the op's output: of the loss, or for a vocabulary shard of each row's four
+    /// The gradient of the op's output: of the loss, or for a vocabulary shard of each row's
     /// statistics.
     pub d_output: View,
     pub hidden: Option<Accumulator>,
@@ -53,8 +53,8 @@ pub fn loss(
     );
 }
 
-/// Writes the gradients if they are given, and each row's [four
-/// statistics](ft_graph::ops::VocabParallelLogProbs) if `stats` is.
+/// Writes the gradients if they are given, and each row's
+/// [statistics](ft_graph::ops::VocabParallelLogProbs) if `stats` is.
 pub fn in_chunks(
     steps: &mut Steps,
     head: HeadOperands,
@@ -110,6 +110,7 @@ pub fn in_chunks(
             pointer(d_stats),
             weight.rows,
             vocab_shard.map_or(weight.rows, |(_, vocabulary)| vocabulary),
+            stats.or(d_stats).map_or(0, |view| view.columns),
             op.soft_cap.unwrap_or(0.0),
             op.smoothing,
         ];

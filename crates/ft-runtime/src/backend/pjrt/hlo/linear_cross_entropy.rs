@@ -14,8 +14,6 @@ use ft_graph::{
 const HIDDEN: usize = 0;
 const WEIGHT: usize = 1;
 const TARGETS: usize = 2;
-/// The number of statistics that [`VocabParallelLogProbs`] gives for each row. The first is the logsumexp.
-const STATISTICS: usize = 4;
 /// A TPU tiles the last axis of an array by this many elements.
 const LANES: usize = 128;
 
@@ -137,7 +135,7 @@ fn backward_by_vocabulary(
         Composite::LinearCrossEntropy(op) => {
             let op = op.vocab_parallel(vocabulary);
             let first = f.fill(Shape::new(DType::U32, []), 0.0);
-            let zeros = f.fill(Shape::new(DType::F32, [rows, STATISTICS]), 0.0);
+            let zeros = f.fill(Shape::new(DType::F32, [rows, op.columns()]), 0.0);
             let statistics =
                 by_rows(f, &op.into(), &[hidden, weight, targets, first], &[zeros])?[0];
             let [loss, correct, cotangent] = loss_of(f, statistics, targets, *known.cotangent)?;
@@ -167,7 +165,10 @@ fn backward_by_vocabulary(
             let [own_lse, lse, d_lse] = [own, x[4], x[5]].map(|all| g.slice(all, 1, 0, 1));
             let log_share = g.sub(own_lse, lse);
             let share = g.unary(Unary::Exp, log_share);
-            let columns = [g.mul(d_lse, share), g.slice(x[5], 1, 1, STATISTICS - 1)];
+            let columns = [
+                g.mul(d_lse, share),
+                g.slice(x[5], 1, 1, partition.columns() - 1),
+            ];
             let cotangent = g.concat(&columns, 1);
             g.apply_all(of_chunk.clone(), &[&x[..4], &[own, cotangent]].concat())
         })?;

@@ -8,7 +8,7 @@ use super::int8::{Int8Head, Int8Sweep};
 use crate::kernels::cpu::{
     Matrix, MatrixMut,
     elementwise::Write,
-    lanes::{dot, vectorized},
+    lanes::{add_row, dot, vectorized},
     matmul::{MatmulEngine, matmul_serial},
     parallel::shares,
     scratch::Scratch,
@@ -34,6 +34,8 @@ pub struct LinearCrossEntropy<'a> {
     pub targets: &'a [u32],
     pub soft_cap: Option<f32>,
     pub smoothing: f32,
+    /// Whether the softmax statistics include the sums that give the logits' moments.
+    pub moments: bool,
     /// Within a sweep, the head's int8 copy, if it has one.
     pub int8: Option<&'a Int8Sweep<'a>>,
 }
@@ -57,8 +59,12 @@ pub(super) struct SoftmaxStats {
     pub others_sum: f32,
     /// The target's logit, or zero if the target is in another part of the vocabulary.
     pub target: f32,
-    /// The sum of all logits, for label smoothing.
+    /// The sum of all logits, for label smoothing and the moments.
     pub sum: f32,
+    /// For the moments, the sum of `exp(logit - max) * logit` over the tokens other than the target.
+    pub weighted_sum: f32,
+    /// For the moments, the sum of `exp(logit - max)²` over the tokens other than the target.
+    pub squares_sum: f32,
 }
 
 impl SoftmaxStats {
@@ -67,17 +73,34 @@ impl SoftmaxStats {
         others_sum: 0.0,
         target: 0.0,
         sum: 0.0,
+        weighted_sum: 0.0,
+        squares_sum: 0.0,
     };
+
+    /// The same statistics relative to a larger maximum, and the factor by which their terms shrank.
+    #[inline(always)]
+    pub fn raised_to(self, max: f32) -> (Self, f32) {
+        let rescale = (self.max - max).exp();
+        let raised = Self {
+            max,
+            others_sum: self.others_sum * rescale,
+            weighted_sum: self.weighted_sum * rescale,
+            squares_sum: self.squares_sum * rescale * rescale,
+            ..self
+        };
+        (raised, rescale)
+    }
 
     pub fn merge(self, other: Self) -> Self {
         let max = self.max.max(other.max);
-        let others_sum =
-            self.others_sum * (self.max - max).exp() + other.others_sum * (other.max - max).exp();
+        let [a, b] = [self, other].map(|part| part.raised_to(max).0);
         Self {
             max,
-            others_sum,
-            target: self.target + other.target,
-            sum: self.sum + other.sum,
+            others_sum: a.others_sum + b.others_sum,
+            target: a.target + b.target,
+            sum: a.sum + b.sum,
+            weighted_sum: a.weighted_sum + b.weighted_sum,
+            squares_sum: a.squares_sum + b.squares_sum,
         }
     }
 
@@ -91,8 +114,13 @@ impl SoftmaxStats {
     /// soft cap.
     pub fn target_gradient(self, soft_cap: Option<f32>) -> f32 {
         let miss = self.others_sum * (self.max - self.lse()).exp();
-        -miss * soft_cap.map_or(1.0, |cap| 1.0 - (self.target / cap).powi(2))
+        -miss * cap_slope(self.target, soft_cap)
     }
+}
+
+/// The soft cap's derivative where it gives this logit.
+pub(super) fn cap_slope(logit: f32, soft_cap: Option<f32>) -> f32 {
+    soft_cap.map_or(1.0, |cap| 1.0 - (logit / cap).powi(2))
 }
 
 impl LinearCrossEntropy<'_> {
@@ -127,10 +155,10 @@ impl LinearCrossEntropy<'_> {
         shares(self.weight.rows(), rayon::current_num_threads(), BLOCK).collect()
     }
 
-    /// For each thread, a buffer for its partial gradient of the hidden states, if that gradient is needed.
-    pub(super) fn d_hidden_parts(&self, gradients: &HeadGradients) -> Vec<Option<Scratch<f32>>> {
+    /// For each thread, a buffer for its partial gradient of the hidden states, if that is wanted.
+    pub(super) fn d_hidden_parts(&self, is_wanted: bool) -> Vec<Option<Scratch<f32>>> {
         let room = || Scratch::shared(self.hidden.rows(), self.gradient_width());
-        let sum = |_| gradients.hidden.is_some().then(room);
+        let sum = |_| is_wanted.then(room);
         self.shares().into_iter().map(sum).collect()
     }
 
@@ -140,14 +168,21 @@ impl LinearCrossEntropy<'_> {
             .map_or(self.hidden.columns(), Int8Sweep::gradient_width)
     }
 
-    /// The gradient of a hidden state, given the sum of its partial gradients.
+    /// The gradient of a hidden state: the sum of the threads' partial gradients, each times the `factor`
+    /// for its index. `sum` is a buffer for one row of those.
     #[inline(always)]
     pub(super) fn finish_d_hidden<'g>(
         &self,
         simd: impl Simd,
         row: usize,
+        parts: &mut [Option<Scratch<f32>>],
+        factor: impl Fn(usize) -> f32,
         sum: &'g mut [f32],
     ) -> &'g mut [f32] {
+        sum.fill(0.0);
+        for (share, part) in parts.iter_mut().flatten().enumerate() {
+            add_row(simd, part.row(row), factor(share), sum);
+        }
         if let Some(int8) = self.int8 {
             // A target in another shard has a weight of zero, so any row will do.
             let target = (self.targets[row] as usize).min(self.weight.rows().saturating_sub(1));

@@ -75,7 +75,7 @@ fn run_rows<T: Element>(
 ) {
     let (vocabulary, targets) = (head.weight.rows(), head.targets);
     assert!(targets.iter().all(|&target| (target as usize) < vocabulary));
-    let mut d_hidden_parts = head.d_hidden_parts(gradients);
+    let mut d_hidden_parts = head.d_hidden_parts(gradients.hidden.is_some());
     let save = |share| saves_softmax(&head, gradients).then(|| SavedSoftmax::new(&head, share));
     let shares = head.shares();
     let mut saved: Vec<_> = shares.iter().map(save).collect();
@@ -121,12 +121,8 @@ fn run_rows<T: Element>(
     let mut gradient = vec![0.0_f32; head.gradient_width()];
     vectorized!(simd => for (index, (&row, softmax)) in rows.iter().zip(&softmaxes).enumerate() {
         let lse = softmax.lse();
-        gradient.fill(0.0);
-        for (sum, share) in d_hidden_parts.iter_mut().flatten().zip(&partials) {
-            let factor = if recomputes { 1.0 } else { (share[index].max - lse).exp() };
-            add_row(simd, sum.row(index), factor, &mut gradient);
-        }
-        let gradient = head.finish_d_hidden(simd, index, &mut gradient);
+        let factor = |share: usize| if recomputes { 1.0 } else { (partials[share][index].max - lse).exp() };
+        let gradient = head.finish_d_hidden(simd, index, &mut d_hidden_parts, factor, &mut gradient);
         if !recomputes {
             let slope = softmax.target_gradient(head.soft_cap);
             with_element!(head.weight.float(), W => {

@@ -47,6 +47,13 @@ pub(super) fn online_softmax<S: Simd, T: Element>(
             }
             if head.smoothing > 0.0 {
                 softmax.sum += logits[..block.len()].iter().sum::<f32>();
+            } else if head.moments {
+                let real = &logits[..block.len()];
+                let mut total = splat(simd, 0.0);
+                for at in starts(real.len()) {
+                    total += load(simd, real, at);
+                }
+                softmax.sum += total.reduce_sum();
             }
             logits[block.len()..].fill(MASKED);
             if let Some(target) = head.target_in(row, &block) {
@@ -59,23 +66,31 @@ pub(super) fn online_softmax<S: Simd, T: Element>(
             }
             let max = maxes.reduce_max().max(0.5 * MASKED);
             if max > softmax.max {
-                let rescale = (softmax.max - max).exp();
-                (softmax.max, softmax.others_sum) = (max, softmax.others_sum * rescale);
+                let (raised, rescale) = softmax.raised_to(max);
+                *softmax = raised;
                 if let Some(sum) = sum.as_mut().filter(|_| !first) {
                     scale_row(simd, sum.row(row), rescale);
                 }
             }
-            let mut total = splat(simd, 0.0);
+            let [mut total, mut weighted, mut squares] = [splat(simd, 0.0); 3];
             for at in starts(BLOCK) {
                 let logits = load(simd, logits, at);
                 let mut weight = exp(logits - softmax.max);
                 total += weight;
+                if head.moments {
+                    weighted = weight.mul_add(logits, weighted);
+                    squares = weight.mul_add(weight, squares);
+                }
                 if let Some(cap) = head.soft_cap {
                     weight *= soft_cap_slope(logits, cap);
                 }
                 store(weight, weights, at);
             }
             softmax.others_sum += total.reduce_sum();
+            if head.moments {
+                softmax.weighted_sum += weighted.reduce_sum();
+                softmax.squares_sum += squares.reduce_sum();
+            }
             if let Some(saved) = &mut saved {
                 saved
                     .weights

@@ -11,13 +11,14 @@ struct RowStats {
 
 struct CrossEntropy {
     View logits, d_logits;
-    RowStats* stats;
+    // A RowStats for each row, followed by three moments if `stats_width` has room for them.
+    float* stats;
     const unsigned *targets, *first;
     // The gradient of the output: `d_loss` for the summed loss, or else `d_stats` for each row of a
     // vocabulary shard.
     const float *d_loss;
-    const RowStats* d_stats;
-    int columns, vocabulary;
+    const float* d_stats;
+    int columns, vocabulary, stats_width;
     float cap, smoothing;
 };
 
@@ -59,13 +60,34 @@ KERNEL(cross_entropy, CrossEntropy, 1024, 1) {
     total = block_reduce(total * quick_exp(running_max - top), Sum()) + (has_target ? quick_exp(target_logit - top) : 0.f);
     float lse = real ? top + logf(total) : LOWEST, uniform = a.smoothing / a.vocabulary;
     float expected = (1.f - a.smoothing) * target_logit + (uniform ? uniform * block_reduce(sum, Sum()) : 0.f);
+    int at = row * a.stats_width;
     if (a.stats && threadIdx.x == 0) {
-        a.stats[row] = is_ignored ? RowStats{} : RowStats{lse, expected, max_other, target_logit};
+        *(RowStats*)(a.stats + at) = is_ignored ? RowStats{} : RowStats{lse, expected, max_other, target_logit};
+    }
+    if (a.stats && a.stats_width > 4) {
+        // The moments take a second pass over the row, so that the loop above stays as short as SFT needs it.
+        float weighted = 0, squares = 0;
+        for (int column = threadIdx.x * 8; column < real; column += stride) {
+            Vec8 x = capped(column);
+            EACH(i, 8) {
+                float probability = column + i < real ? quick_exp(x[i] - lse) : 0.f;
+                weighted += probability * x[i];
+                squares += probability * probability;
+            }
+        }
+        weighted = block_reduce(weighted, Sum());
+        sum = block_reduce(sum, Sum());
+        squares = block_reduce(squares, Sum());
+        if (threadIdx.x == 0) {
+            a.stats[at + 4] = weighted;
+            a.stats[at + 5] = sum / a.vocabulary;
+            a.stats[at + 6] = squares;
+        }
     }
     if (!a.d_logits) return;
 
-    float d_log_total = a.d_loss ? *a.d_loss : a.d_stats[row].lse;
-    float d_expected = a.d_loss ? -d_log_total : a.d_stats[row].expected;
+    float d_log_total = a.d_loss ? *a.d_loss : a.d_stats[at];
+    float d_expected = a.d_loss ? -d_log_total : a.d_stats[at + 1];
     // This loop starts from the end of the row, which is the most likely part to be still in cache.
     for (int column = (a.columns - 1) / stride * stride + threadIdx.x * 8; column >= 0; column -= stride) {
         Vec8 x = capped(column);
