@@ -44,12 +44,26 @@ pub struct Counts {
     pub packed_rows: Option<u64>,
     /// How many examples have each length.
     pub lengths: BTreeMap<usize, u64>,
+    /// The rows of each class of a classifier, or KTO's undesirable and desirable rows.
+    pub classes: Vec<u64>,
+    /// The tokens at the start of each pair that both its examples have, counted once.
+    pub shared_prefix_tokens: u64,
+    /// The tokens of KTO's mismatched examples, which are not among `tokens` or `lengths`.
+    pub mismatched_tokens: u64,
+    /// For labelled rows, the most tokens in one example and in one row, mismatched ones included.
+    pub(crate) longest: [usize; 2],
     /// A hash of the examples in order. Checkpoints store it, so changing how it is computed breaks
     /// resuming.
     pub fingerprint: u64,
 }
 
 impl Counts {
+    /// Records the lengths of the two examples of a labelled row. The second may be 0.
+    pub(crate) fn add_row_lengths(&mut self, [first, second]: [usize; 2]) {
+        let [example, row] = self.longest;
+        self.longest = [example.max(first).max(second), row.max(first + second)];
+    }
+
     /// Counts the images of one row.
     pub(crate) fn add_images(&mut self, placed: &[PlacedImage]) {
         let (mut images, mut pixels, mut tokens) = (0, 0, 0);

@@ -24,6 +24,9 @@ pub struct Example {
     pub answers: Vec<String>,
     /// What the example is to a preference trainer or a classifier.
     pub label: Label,
+    /// For an example with a label, the index of its row in the whole batch, before the batch is
+    /// sharded over the ranks. For SFT it is 0.
+    pub batch_row: usize,
     /// An id that is unique in the run's data and does not depend on the order or the batch.
     pub id: u64,
     /// The row that the example came from.

@@ -7,6 +7,9 @@
 //! 3. `ingest` tokenises the row and computes its loss mask, using `tokenizer`, `chat` and `image`.
 //! 4. `store` keeps the result in temporary files.
 //!
+//! For a [`DataTask`] other than SFT, a row also has a label, and may give two examples. `labels`
+//! turns a classifier's label column into its [`LabelMap`].
+//!
 //! With [`Data::prepare_on`], the [`Ranks`] of a job divide that pass among them.
 //!
 //! A [`Dataset`] then serves the examples, packed or not, in an order that depends only on the seed
@@ -22,12 +25,16 @@ mod example;
 mod format;
 mod image;
 mod ingest;
+mod labels;
 mod limits;
 pub mod memory;
+mod numpy_shuffle;
 mod prepare;
 mod prompter;
 mod ranks;
 mod row;
+mod row_note;
+mod scoring;
 mod settings;
 mod shuffle;
 pub mod source;
@@ -56,6 +63,7 @@ pub use limits::{ModelLimits, PACKED_WIDTH, PromptTooLong};
 pub use prepare::{Data, Rows};
 pub use prompter::Prompter;
 pub use ranks::{Answer, Call, Ranks};
+pub use scoring::{ScoredInput, ScoringPrompter};
 pub use settings::{
     DataConfig, DataFiles, DataSettings, DatasetEntry, Packing, Sampling, Truncation,
 };

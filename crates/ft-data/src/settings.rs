@@ -280,6 +280,69 @@ impl DataConfig {
     pub fn order_seed(&self) -> u64 {
         self.data.data_seed.unwrap_or(self.seed)
     }
+
+    /// The examples that a row gives, unless it is packed.
+    pub fn examples_per_row(&self) -> usize {
+        match self.task {
+            DataTask::Preference | DataTask::Ranking => 2,
+            DataTask::Unpaired => 1 + usize::from(self.task_options.kl_batch_size.is_some()),
+            DataTask::LanguageModeling | DataTask::Classification => 1,
+        }
+    }
+
+    /// Refuses the settings that have no meaning for the task.
+    pub fn check_task(&self) -> Result<()> {
+        let (data, task) = (&self.data, self.task);
+        if task == DataTask::LanguageModeling {
+            return Ok(());
+        }
+        const NO_PADDING: &str = "a batch size counts rows, and no batch is padded";
+        let masks = match task.pools() {
+            true => "the score comes from one token, and no token has a loss of its own",
+            false => "only the answer is scored",
+        };
+        let keeps_end = data.truncation_mode == Truncation::KeepEnd;
+        let refused = [
+            (data.packing, "packing=true", NO_PADDING),
+            (
+                data.eval_packing == Some(true),
+                "eval_packing=true",
+                NO_PADDING,
+            ),
+            (
+                data.token_stream,
+                "token_stream=true",
+                "each row has a label of its own",
+            ),
+            (
+                data.completion_only_loss == Some(false),
+                "completion_only_loss=false",
+                masks,
+            ),
+            (
+                data.assistant_only_loss && task.pools(),
+                "assistant_only_loss=true",
+                masks,
+            ),
+            (
+                keeps_end && task == DataTask::Unpaired,
+                "truncation_mode=keep_end",
+                "a long completion is cut at its end, so that the prompt is kept",
+            ),
+            (
+                keeps_end && task == DataTask::Ranking,
+                "truncation_mode=keep_end",
+                "a pair that is longer than max_length is left out, and never cut",
+            ),
+        ];
+        match refused.into_iter().find(|(is_set, ..)| *is_set) {
+            Some((_, setting, reason)) => bail!(
+                "{setting} does not apply to trainer={}, where {reason}; remove it",
+                task.trainer()
+            ),
+            None => Ok(()),
+        }
+    }
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ use crate::image::{PlacedImage, Processor, attach_images};
 use crate::limits::LengthLimit;
 use crate::ranks::{Extent, RankFiles};
 use crate::row::Origin;
+use crate::row_note::RowNote;
 use crate::settings::Truncation;
 use crate::task::Label;
 pub use crate::token_list::LabelledToken;
@@ -44,6 +45,40 @@ impl TokenSpan {
     }
 }
 
+/// The tokens of an example, and any tokens of another row that follow them.
+pub type ExampleSpans = (TokenSpan, Option<TokenSpan>);
+
+/// The part of a row of `len` tokens that `limit` keeps. It is empty if none of the row's images is left.
+pub fn kept_range(len: usize, placed: &[PlacedImage], limit: LengthLimit) -> Range<usize> {
+    let length = limit.length.min(len);
+    let start = match limit.keep {
+        Truncation::KeepStart => 0,
+        Truncation::KeepEnd => len - length,
+    };
+    // An image that does not fit is left out whole, with all its tiles.
+    let parted = placed.iter().find(|image| image.tokens.contains(&length));
+    let length = parted.map_or(length, |image| image.tokens.start);
+    let loses_images = (placed.first()).is_some_and(|image| image.tokens.end > length);
+    start..start + if loses_images { 0 } else { length }
+}
+
+/// An example of a labelled row, after truncation.
+pub struct TruncatedExample {
+    /// The tokens to store. Those past `kept` are only for KTO's mismatched examples.
+    pub tokens: Vec<LabelledToken>,
+    pub kept: usize,
+    /// How many tokens the example had before any were cut off.
+    pub full_len: usize,
+    pub placed: Vec<PlacedImage>,
+}
+
+impl TruncatedExample {
+    pub fn drop_tokens(&mut self) {
+        self.tokens.clear();
+        self.kept = 0;
+    }
+}
+
 /// A stored row after truncation. A dropped row has an empty span.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -68,16 +103,9 @@ impl RowEntry {
         limit: LengthLimit,
         images_hash: u64,
     ) -> Self {
-        let length = limit.length.min(tokens.len());
-        let start = match limit.keep {
-            Truncation::KeepStart => 0,
-            Truncation::KeepEnd => tokens.len() - length,
-        };
-        // An image that does not fit is left out whole, with all its tiles.
-        let parted = placed.iter().find(|image| image.tokens.contains(&length));
-        let kept = &tokens[start..][..parted.map_or(length, |image| image.tokens.start)];
-        let loses_images = (placed.first()).is_some_and(|image| image.tokens.end > kept.len());
-        let kept = if !loses_images && kept.iter().any(|token| token.has_loss()) {
+        let range = kept_range(tokens.len(), placed, limit);
+        let (start, kept) = (range.start, &tokens[range]);
+        let kept = if kept.iter().any(|token| token.has_loss()) {
             kept
         } else {
             &[]
@@ -105,11 +133,16 @@ pub struct RowBlock {
     shared_tokens: Option<Extent>,
     attachments: Vec<u8>,
     entries: Vec<(RowEntry, Arc<str>)>,
+    /// A note for each row, if the rows have labels. Such a row may have two entries.
+    pub notes: Vec<RowNote>,
 }
 
 impl RowBlock {
     pub fn rows(&self) -> u64 {
-        self.entries.len() as u64
+        match self.notes.len() {
+            0 => self.entries.len() as u64,
+            rows => rows as u64,
+        }
     }
 
     /// The token ids of all the block's rows, concatenated.
@@ -125,13 +158,13 @@ impl RowBlock {
     pub fn summary(&self) -> Result<Vec<u8>> {
         let entries = Vec::from_iter(self.entries.iter().map(|(entry, _)| *entry));
         let file = self.entries.first().map_or("", |(_, file)| file);
-        let head = serde_json::to_vec(&(file, self.attachments.len()))?;
+        let head = serde_json::to_vec(&(file, self.attachments.len(), &self.notes))?;
         Ok([&head, &self.attachments, bytemuck::cast_slice(&entries)].concat())
     }
 
     /// The block of one file's rows that has this [summary](Self::summary), and its tokens at `tokens`.
     pub fn from_summary(summary: &[u8], tokens: Extent) -> Result<Self> {
-        let ((file, attached), rest): ((String, usize), _) = split_json(summary)?;
+        let ((file, attached, notes), rest): ((String, usize, _), _) = split_json(summary)?;
         let (attachments, entries) = rest
             .split_at_checked(attached)
             .context("a summary is cut short")?;
@@ -139,6 +172,7 @@ impl RowBlock {
         Ok(Self {
             tokens: Vec::new(),
             shared_tokens: Some(tokens),
+            notes,
             attachments: attachments.into(),
             entries: pod_vector(entries)
                 .into_iter()
@@ -178,6 +212,40 @@ impl RowBlock {
         self.entries.push((entry, origin.file));
         Ok(())
     }
+
+    /// Adds a labelled row, whose examples are truncated already.
+    pub fn push_labelled(
+        &mut self,
+        examples: &[TruncatedExample],
+        note: RowNote,
+        attachment: &Attachment,
+        images_hash: u64,
+        origin: Origin,
+    ) -> Result<()> {
+        for example in examples {
+            let (kept, rest) = example.tokens.split_at(example.kept);
+            let whole = LengthLimit {
+                length: usize::MAX,
+                keep: Truncation::KeepStart,
+            };
+            self.push(
+                kept,
+                &example.placed,
+                attachment,
+                images_hash,
+                whole,
+                origin.clone(),
+            )?;
+            self.tokens.extend(rest);
+            if let Some((entry, _)) = self.entries.last_mut() {
+                entry.full_len = example.full_len as u32;
+                // The first token counts if it is the one that is pooled.
+                entry.targets = entry.targets.max(entry.span.len.min(1));
+            }
+        }
+        self.notes.push(note);
+        Ok(())
+    }
 }
 
 /// Parses the JSON value at the start of `bytes`, and returns it with the bytes that follow.
@@ -203,10 +271,6 @@ impl TokenStoreWriter {
             entries: DiskWriter::new()?,
             files: Vec::new(),
         })
-    }
-
-    pub fn rows(&self) -> u64 {
-        self.entries.len()
     }
 
     pub fn append(&mut self, block: RowBlock) -> Result<()> {
@@ -256,10 +320,21 @@ pub struct TokenStore {
 impl TokenStore {
     /// The examples at `spans`. Their images are decoded on every core.
     pub fn examples(&self, spans: Vec<TokenSpan>) -> Vec<Result<Example>> {
-        let rows = match self.read(&spans) {
-            Ok(tokens) => Vec::from_iter(spans.into_iter().zip(tokens)),
+        self.joined_examples(spans.into_iter().map(|span| (span, None)).collect())
+    }
+
+    /// Like [`Self::examples`], for examples that may have two parts.
+    pub fn joined_examples(&self, spans: Vec<ExampleSpans>) -> Vec<Result<Example>> {
+        let parts = spans.iter().flat_map(|&(own, other)| [Some(own), other]);
+        let mut parts = match self.read(&Vec::from_iter(parts.flatten())) {
+            Ok(tokens) => tokens.into_iter(),
             Err(error) => return vec![Err(error)],
         };
+        let rows = Vec::from_iter(spans.into_iter().map(|(own, other)| {
+            let mut tokens = parts.next().unwrap_or_default();
+            tokens.extend(other.and_then(|_| parts.next()).into_iter().flatten());
+            (own, tokens)
+        }));
         let example = |(span, tokens): (_, Vec<_>)| self.example(span, &tokens);
         match self.attachments.len() {
             0 => rows.into_iter().map(example).collect(),
@@ -289,6 +364,7 @@ impl TokenStore {
             bidirectional: prompt.bidirectional,
             answers,
             label: Label::None,
+            batch_row: 0,
             id: span.start,
             origin,
         })

@@ -52,7 +52,7 @@ pub struct TaskOptions {
 }
 
 /// What an example is, beside its tokens.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Label {
     /// An example for SFT.
     #[default]

@@ -10,6 +10,7 @@ mod meshes;
 mod objectives;
 mod optimizers;
 mod programs;
+mod shared_prompts;
 mod techniques;
 mod traffic;
 mod transfers;
@@ -95,9 +96,10 @@ fn learner_on(
         .unwrap();
     let plan = plan(&settings, &model, &*backend);
     let parameters = stored.load(&model, settings.seed).unwrap();
+    let objective = crate::objectives::from_settings(&settings, &model);
     Learner::new(
         Engine::new(model, backend, parameters).unwrap(),
-        crate::objectives::from_settings(&settings),
+        objective,
         &settings,
         plan,
     )
@@ -107,7 +109,12 @@ fn learner_on(
 /// The plan for examples of up to 128 tokens.
 fn plan(settings: &Settings, model: &Model, backend: &dyn Backend) -> Plan {
     let memory = MemoryBudget::new(settings).unwrap();
-    (memory.plan(settings, model, backend, 128, usize::MAX)).unwrap()
+    let lengths = crate::plan::Lengths {
+        example: 128,
+        group: 128,
+        step: usize::MAX,
+    };
+    memory.plan(settings, model, backend, lengths).unwrap()
 }
 
 /// An example with a loss on every token, from this line of `rows.jsonl`.
@@ -121,6 +128,7 @@ fn example(line: u64, input_ids: impl IntoIterator<Item = u32>) -> Example {
         bidirectional: Vec::new(),
         answers: Vec::new(),
         label: ft_data::Label::None,
+        batch_row: 0,
         id: line,
         origin,
     }

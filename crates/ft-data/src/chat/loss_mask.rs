@@ -80,6 +80,7 @@ pub fn render_with_loss_mask(
     let quick = plain.and_then(|plain| match (targets.assistant_only, targets.prompt) {
         (true, prompt) => plain.replies(prompt).map(Some),
         (false, 0) => Some(None),
+        (false, prompt) if prompt == chat.messages.len() => Some(Some(Vec::new())),
         (false, prompt) => plain.completion(prompt).map(|span| Some(vec![span])),
     });
     let (text, mut spans) = match quick {

@@ -1,6 +1,7 @@
 //! A prepared split, and the batches that it gives.
 
 mod dp_shard;
+mod labelled;
 mod packing;
 
 use std::ops::Range;
@@ -15,8 +16,10 @@ use crate::disk::DiskList;
 use crate::example::Example;
 use crate::shuffle::{Shuffle, ShufflePurpose};
 use crate::store::{TokenSpan, TokenStore};
+use crate::task::LabelMap;
 use crate::tokens::{EpochPass, ShardHash, Windows};
 pub use dp_shard::DataParallelShard;
+pub(crate) use labelled::{ClassLabels, LabelledRow, LabelledRows};
 pub use packing::PackedRows;
 
 /// How many batches are read ahead while a step runs.
@@ -64,6 +67,7 @@ pub(crate) struct SplitData {
 /// Where a split's rows are stored: as tokenised examples, or as windows over token data.
 pub(crate) enum RowStorage {
     Examples(StoredExamples),
+    Labelled(LabelledRows),
     /// Windows over token data, with the seed of their order if `shuffle_dataset` is set.
     Windows(Windows, Option<u64>),
 }
@@ -89,7 +93,7 @@ impl Dataset {
         self.1
     }
 
-    /// The rows in an epoch, which is what a batch size counts: examples, or packed rows.
+    /// The rows in an epoch, which is what a batch size counts: examples, pairs or packed rows.
     pub fn rows(&self) -> u64 {
         self.0.epoch_rows
     }
@@ -102,7 +106,29 @@ impl Dataset {
             RowStorage::Examples(stored) => {
                 (stored.packed.as_ref()).map_or(longest, |packed| packed.longest_span as usize)
             }
+            RowStorage::Labelled(_) => self.counts().longest[0],
             RowStorage::Windows(..) => longest - 1,
+        }
+    }
+
+    /// Like [`Self::longest_example`], with both examples of a row that has two counted together.
+    pub fn longest_row(&self) -> usize {
+        self.longest_example().max(self.counts().longest[1])
+    }
+
+    /// The adjacent examples that one row gives, before any packing.
+    pub fn examples_per_row(&self) -> usize {
+        match &self.0.storage {
+            RowStorage::Labelled(rows) => rows.examples_per_row,
+            _ => 1,
+        }
+    }
+
+    /// A classifier's outputs.
+    pub fn labels(&self) -> Option<&LabelMap> {
+        match &self.0.storage {
+            RowStorage::Labelled(rows) => rows.classes.as_ref().map(|it| &it.scheme.map),
+            _ => None,
         }
     }
 
@@ -115,7 +141,7 @@ impl Dataset {
     /// [`ShardHash::join`] combines the parts.
     pub fn shard_hash(&self, rank: usize, ranks: usize) -> Result<Option<ShardHash>> {
         match &self.0.storage {
-            RowStorage::Examples(_) => Ok(None),
+            RowStorage::Examples(_) | RowStorage::Labelled(_) => Ok(None),
             RowStorage::Windows(windows, _) => ShardHash::partial(windows, rank, ranks),
         }
     }
@@ -124,11 +150,13 @@ impl Dataset {
     pub fn example_count(&self) -> u64 {
         match &self.0.storage {
             RowStorage::Examples(stored) => stored.examples.len(),
+            RowStorage::Labelled(rows) => rows.rows.len() * rows.examples_per_row as u64,
             RowStorage::Windows(windows, _) => windows.rows(),
         }
     }
 
-    /// Every example in file order, as it is before any packing.
+    /// Every example in file order, as it is before any packing. KTO's training rows are in the order
+    /// of their one shuffle.
     pub fn examples(&self) -> impl Iterator<Item = Result<Example>> {
         self.examples_in(0..self.example_count())
     }
@@ -142,6 +170,16 @@ impl Dataset {
                 RowStorage::Examples(StoredExamples {
                     examples, store, ..
                 }) => examples.read(rows).map(|spans| store.examples(spans)),
+                RowStorage::Labelled(labelled) => {
+                    let each = labelled.examples_per_row as u64;
+                    let whole = rows.start / each..rows.end.div_ceil(each);
+                    labelled
+                        .read(whole, DataParallelShard::ALL)
+                        .map(|examples| {
+                            let wanted = examples.into_iter().skip((start % each) as usize);
+                            wanted.zip(rows).map(|(example, _)| Ok(example)).collect()
+                        })
+                }
                 RowStorage::Windows(windows, _) => (windows.read(rows, None))
                     .map(|examples| examples.into_iter().map(Ok).collect()),
             };
@@ -152,11 +190,13 @@ impl Dataset {
     /// This rank's shard of a fixed random sample of up to `rows` rows. Token shards give an empty
     /// sample.
     pub fn sample(&self, rows: usize) -> Result<Vec<Example>> {
-        let RowStorage::Examples(stored) = &self.0.storage else {
-            return Ok(Vec::new());
-        };
         let order = Shuffle::new(self.0.stored_rows, 0, ShufflePurpose::Once);
-        stored.read(0..self.0.stored_rows.min(rows as u64), Some(order), self.1)
+        let rows = 0..self.0.stored_rows.min(rows as u64);
+        match &self.0.storage {
+            RowStorage::Examples(stored) => stored.read(rows, Some(order), self.1),
+            RowStorage::Labelled(labelled) => labelled.read(rows.map(|it| order.at(it)), self.1),
+            RowStorage::Windows(..) => Ok(Vec::new()),
+        }
     }
 
     /// An endless stream of batches of `rows` rows from `start` on, prefetched on another thread.
@@ -237,12 +277,14 @@ impl SplitData {
         next: Position,
     ) -> Result<Batch> {
         let order = self.epoch_seed.zip(pass);
+        let shuffle = |(seed, pass): (u64, EpochPass)| {
+            Shuffle::new(self.stored_rows, seed, ShufflePurpose::Epoch(pass.epoch))
+        };
         let examples = match &self.storage {
-            RowStorage::Examples(stored) => {
-                let shuffle = |(seed, pass): (u64, EpochPass)| {
-                    Shuffle::new(self.stored_rows, seed, ShufflePurpose::Epoch(pass.epoch))
-                };
-                stored.read(rows, order.map(shuffle), shard)
+            RowStorage::Examples(stored) => stored.read(rows, order.map(shuffle), shard),
+            RowStorage::Labelled(labelled) => {
+                let shuffles = [order.map(shuffle), labelled.shuffle];
+                labelled.read(rows.map(|row| shuffled(row, shuffles)), shard)
             }
             RowStorage::Windows(windows, seed) => {
                 let once = seed.zip(pass.map(|pass| EpochPass { epoch: 0, ..pass }));
@@ -251,6 +293,11 @@ impl SplitData {
         }?;
         Ok(Batch { examples, next })
     }
+}
+
+/// The stored row at position `row` of an order that each of `shuffles` has permuted.
+fn shuffled(row: u64, shuffles: [Option<Shuffle>; 2]) -> u64 {
+    (shuffles.into_iter().flatten()).fold(row, |row, shuffle| shuffle.at(row))
 }
 
 impl StoredExamples {
@@ -262,10 +309,7 @@ impl StoredExamples {
     ) -> Result<Vec<Example>> {
         let mut spans = Vec::new();
         for row in rows {
-            let row = [order, self.shuffle]
-                .into_iter()
-                .flatten()
-                .fold(row, |row, shuffle| shuffle.at(row));
+            let row = shuffled(row, [order, self.shuffle]);
             match &self.packed {
                 Some(packed) => spans.extend(packed.row(row)?),
                 None => spans.push(self.examples.get(row)?),

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::mapping::ColumnMapping;
 use super::record::Record;
+use super::task_format::ANSWER_PAIRS;
 use crate::chat::role_of;
 use crate::row::Fields;
 use crate::row::cell::{self, is_among, same_name};
@@ -31,29 +32,17 @@ const MEDIA: [([&str; 2], &str); 2] = [
     (["audios", "audio"], "<audio>"),
 ];
 
-/// What TRL, LLaMA-Factory and OpenAI call the two answers of a preference pair.
-const CHOSEN: [&str; 4] = [
-    "chosen",
-    "chosen_messages",
-    "chosen_response",
-    "preferred_output",
-];
-const REJECTED: [&str; 4] = [
-    "rejected",
-    "rejected_messages",
-    "rejected_response",
-    "non_preferred_output",
-];
-
-const PAIRS: &str = "the row is a preference pair, which is for the DPO trainer (`trl dpo`) and not \
-                     for SFT; to learn the chosen answers alone, map them with dataset_columns, as \
-                     in '{prompt: COLUMN, completion: chosen}'";
+const PAIRS: &str = "the row is a preference pair, which is for DPO (`ft dpo`), `ft kto` or \
+                     `ft reward`, and not for SFT; to learn the chosen answers alone, map them with \
+                     dataset_columns, as in '{prompt: COLUMN, completion: chosen}'";
 
 /// The checks on the columns of one data set that its row format does not read.
 #[derive(Default)]
 pub struct IgnoredColumns {
     /// Whether the rows have a prompt and a reply, which may depend on other columns.
     has_replies: bool,
+    /// Whether every reply is learnt, so that one which is marked as worse is refused.
+    learns_replies: bool,
     refuses_media: bool,
     /// The columns that `dataset_columns` reads, if it is set. Setting it shows that the user chose
     /// the columns, which turns most errors into warnings.
@@ -77,6 +66,7 @@ impl IgnoredColumns {
         };
         Self {
             has_replies: true,
+            learns_replies: true,
             refuses_media: true,
             mapped: is_mapped.then(|| mapping.inputs().map(String::from).collect()),
             same_mapping: format!("dataset_columns='{{{target}: {column}}}'"),
@@ -90,7 +80,16 @@ impl IgnoredColumns {
     pub fn for_media(mapping: &ColumnMapping, column: &str) -> Self {
         Self {
             has_replies: false,
+            learns_replies: false,
             same_mapping: format!("dataset_columns='{{text: {column}}}'"),
+            ..Self::for_replies(mapping, column)
+        }
+    }
+
+    /// The checks for rows whose replies are compared, rated or classified.
+    pub fn for_labelled(mapping: &ColumnMapping, column: &str) -> Self {
+        Self {
+            learns_replies: false,
             ..Self::for_replies(mapping, column)
         }
     }
@@ -116,8 +115,10 @@ impl IgnoredColumns {
             if self.refuses_media {
                 self.check_media(key, record)?;
             }
-            if self.has_replies {
+            if self.learns_replies {
                 self.check_preference(key, value, left, record)?;
+            }
+            if self.has_replies {
                 warnings.extend(self.check_context(key, value, record)?);
             }
         }
@@ -176,9 +177,11 @@ impl IgnoredColumns {
         row: &Fields,
         record: &Record,
     ) -> Result<()> {
-        if is_among(&REJECTED, key) && self.mapped.is_none() {
+        if is_rejected(key) && self.mapped.is_none() {
             // Some data sets of pairs repeat the chosen chat as `messages`, for SFT.
-            let chosen = row.iter().filter(|(key, _)| is_among(&CHOSEN, key));
+            let chosen = row
+                .iter()
+                .filter(|(key, _)| is_among(&ANSWER_PAIRS.map(|it| it[0]), key));
             let mut chosen = chosen.flat_map(|(_, value)| texts_in(value));
             let reply = record.reply();
             ensure!(
@@ -193,7 +196,7 @@ impl IgnoredColumns {
         ensure!(
             !is_rating || self.is_explicit || cell::truth(value) != Some(false),
             "its `{key}` is false, which marks an answer to avoid. Such rows are for the KTO trainer \
-             (`trl kto`), and SFT would learn the answer; remove them, or if `{key}` means something \
+             (`ft kto`), and SFT would learn the answer; remove them, or if `{key}` means something \
              else, {}",
             match self.mapped {
                 None => format!("set {}", self.same_mapping),
@@ -202,6 +205,10 @@ impl IgnoredColumns {
         );
         Ok(())
     }
+}
+
+fn is_rejected(column: &str) -> bool {
+    is_among(&ANSWER_PAIRS.map(|it| it[1]), column)
 }
 
 /// The strings of a cell, at any depth.
@@ -231,7 +238,7 @@ pub fn check_not_by_column(first: &Fields) -> Result<()> {
 /// Gives a specific error for a first row of no known format, if it is a preference pair or wraps
 /// the real rows, as `{"data": [...]}` does.
 pub fn explain_unknown_format(first: &Fields) -> Result<()> {
-    if first.keys().any(|key| is_among(&REJECTED, key)) {
+    if first.keys().any(|key| is_rejected(key)) {
         bail!(PAIRS);
     }
     for (key, value) in first {

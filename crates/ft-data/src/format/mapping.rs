@@ -16,7 +16,7 @@ use crate::bundled::BundledData;
 use crate::chat::environment;
 use crate::row::Fields;
 use crate::row::cell::{self, same_name};
-use crate::row::columns::{self, TARGETS};
+use crate::row::columns::{self, LABELLED_TARGETS, TARGETS};
 use crate::settings::DataSettings;
 use ft_config::spelling::did_you_mean;
 
@@ -36,9 +36,15 @@ pub fn known_mapping(id: &str, bundled: BundledData) -> Result<BTreeMap<String, 
     Ok(BTreeMap::new())
 }
 
+fn all_targets() -> Vec<&'static str> {
+    [&TARGETS[..], &LABELLED_TARGETS].concat()
+}
+
 #[derive(Clone)]
 enum Rule {
     Column(String),
+    /// One column for each of a classifier's outputs, which become an object.
+    Columns(Vec<String>),
     /// A Jinja template, stored under the target's name, with the variables that it reads.
     Template(BTreeSet<String>),
 }
@@ -83,12 +89,12 @@ impl ColumnMapping {
         );
         let mut rules = Vec::new();
         for (target, source) in sources {
-            let target = TARGETS.into_iter().find(|known| same_name(known, target)).with_context(|| {
+            let target = all_targets().into_iter().find(|known| same_name(known, target)).with_context(|| {
                 format!(
                     "dataset_columns has the key `{target}`{} Its keys are among {}, and its values \
                      are your columns",
-                    did_you_mean(target, TARGETS).unwrap_or(".".into()),
-                    TARGETS.join(", ")
+                    did_you_mean(target, all_targets()).unwrap_or(".".into()),
+                    all_targets().join(", ")
                 )
             })?;
             let rule = if source.contains("{{") || source.contains("{%") {
@@ -102,6 +108,8 @@ impl ColumnMapping {
                     .get_template(target)?
                     .undeclared_variables(false);
                 Rule::Template(variables.into_iter().collect())
+            } else if target == "label" && source.contains(',') {
+                Rule::Columns(source.split(',').map(|it| it.trim().into()).collect())
             } else {
                 Rule::Column(source.clone())
             };
@@ -123,6 +131,7 @@ impl ColumnMapping {
     pub fn inputs(&self) -> impl Iterator<Item = &String> {
         self.rules.iter().flat_map(|(_, rule)| match rule {
             Rule::Column(name) => vec![name],
+            Rule::Columns(names) => names.iter().collect(),
             Rule::Template(names) => names.iter().collect(),
         })
     }
@@ -161,10 +170,11 @@ impl ColumnMapping {
                 && columns::find(fields, name)?.is_none()
             {
                 ensure!(
-                    !TARGETS.contains(&name.as_str()) || columns::find(fields, target)?.is_none(),
+                    !all_targets().contains(&name.as_str())
+                        || columns::find(fields, target)?.is_none(),
                     "dataset_columns has the key `{target}` the wrong way round: write `{name}: \
                      {target}`. Its keys are among {}, and its values are your columns",
-                    TARGETS.join(", ")
+                    all_targets().join(", ")
                 );
             }
         }
@@ -177,7 +187,12 @@ impl ColumnMapping {
             );
         }
         for (target, rule) in &self.rules {
-            if let Rule::Column(name) = rule {
+            let names = match rule {
+                Rule::Column(name) => std::slice::from_ref(name),
+                Rule::Columns(names) => names,
+                Rule::Template(_) => &[],
+            };
+            for name in names {
                 ensure!(
                     columns::find(fields, name)?.is_some(),
                     "dataset_columns names `{name}`, but {}{}",
@@ -212,7 +227,7 @@ impl ColumnMapping {
     }
 
     fn make(&self, target: &str, rule: &Rule, fields: &Fields) -> Result<Value> {
-        let get = |name| {
+        let get = |name: &String| {
             anyhow::Ok(
                 columns::find(fields, name)?
                     .map(|key| &fields[key])
@@ -221,6 +236,15 @@ impl ColumnMapping {
         };
         let names = match rule {
             Rule::Column(name) => return Ok(get(name)?.cloned().unwrap_or_default()),
+            Rule::Columns(names) => {
+                let cell =
+                    |name| Ok((String::clone(name), get(name)?.cloned().unwrap_or_default()));
+                return names
+                    .iter()
+                    .map(cell)
+                    .collect::<Result<Fields>>()
+                    .map(Value::from);
+            }
             Rule::Template(names) => names,
         };
         // A null is left undefined: a template may test for it, but cannot print it.

@@ -3,21 +3,26 @@
 //! `mapping` applies `dataset_columns`. `reader` picks a `row_format` from the first row's columns
 //! and reads the rest through `cells`. `image_column` finds the images, and `ignored_columns`
 //! refuses rows that would lose something important. `prompt_reader` reads the same formats for
-//! generation.
+//! generation. `task_format`, `task_reader` and `pairs` do the same for rows with labels.
 
 mod cells;
 mod ignored_columns;
 mod image_column;
 mod mapping;
 mod mapping_hints;
+mod pairs;
 mod prompt_reader;
 mod reader;
 mod record;
 mod row_format;
 mod stray_columns;
+mod task_format;
+mod task_reader;
 
 pub use mapping::{ColumnMapping, known_mapping};
 pub use prompt_reader::{ColumnSources, PromptReader, PromptRules, TextPrompt};
-pub use reader::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, IGNORED_LABEL, ParsedRow, RowReader};
+pub use reader::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, IGNORED_LABEL, RowReader};
 pub use record::{Attachment, Record};
 pub use stray_columns::{OPTIONAL_COLUMNS, RowSamples};
+pub use task_format::usual_columns;
+pub use task_reader::{TaskInput, TaskPurpose, TaskReader};

@@ -22,7 +22,11 @@ use crate::settings::DataSettings;
 use crate::tokenizer::Tokenizer;
 
 /// The keys of `dataset_columns` that make a row's answer.
-const ANSWERS: [&str; 6] = [
+const ANSWERS: [&str; 10] = [
+    "chosen",
+    "rejected",
+    "label",
+    "margin",
     "completion",
     "output",
     "suffix",

@@ -11,9 +11,11 @@ use super::image_column;
 use super::mapping::ColumnMapping;
 use super::record::{Attachment, Record};
 use super::row_format::RowFormat;
+use super::task_format::other_command;
 use crate::chat::turn;
 use crate::row::{Fields, Row, cell, columns};
 use crate::settings::DataSettings;
+use crate::task::DataTask;
 use crate::tokenizer::Tokenizer;
 
 /// The label of a token that has no loss.
@@ -102,18 +104,26 @@ impl RowReader {
                 true => String::new(),
                 false => format!(", and dataset_columns makes {}", targets.join(" and ")),
             };
+            let other = other_command(&first, DataTask::LanguageModeling);
+            let other = other.map_or(String::new(), |it| format!(". {it}"));
             bail!(
                 "cannot tell what to train on: {found}{mapped}. A row needs `{text_field}`, `prompt` \
                  with `completion`, `messages`, `conversations`, `instruction` with `output`, or \
                  `input_ids`; beside `image`, `question` with `answers` and `prefix` with `suffix` \
                  also do. Map yours: dataset_columns='{{instruction: question, output: answer}}' \
                  makes a chat, '{{prompt: question, completion: answer}}' plain text, and \
-                 dataset_text_field=COLUMN learns one column whole"
+                 dataset_text_field=COLUMN learns one column whole{other}"
             );
         };
         let whole_rows = matches!(format, RowFormat::Text | RowFormat::Messages(_));
         if whole_rows && settings.completion_only_loss == Some(true) {
             log::warn!("completion_only_loss does nothing here: the rows have no `completion`");
+        }
+        if format == RowFormat::Text && targets.is_empty() && has("label") {
+            log::warn!(
+                "the column `label` is not read, and the model learns to write the texts; to predict \
+                 their labels, use `ft classify`"
+            );
         }
         let own_columns = format.columns(text_field).0;
         let named = &settings.dataset_text_field;
@@ -325,7 +335,7 @@ impl fmt::Display for RowReader {
     }
 }
 
-fn integers(value: Value) -> Result<Vec<i64>> {
+pub(super) fn integers(value: Value) -> Result<Vec<i64>> {
     let integer = |item: Value| {
         let number = item.as_i64().or(item.as_bool().map(i64::from));
         number.with_context(|| format!("expected whole numbers, found {:.40}", item.to_string()))

@@ -22,7 +22,7 @@ const MAX_FILE_BYTES: u64 = 512 << 20;
 pub const PART_KEYS: [&str; 4] = ["image", "image_url", "path", "url"];
 
 /// An image that is not decoded yet.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub enum ImageSource {
     File(PathBuf),
     /// A file's bytes, in Base64.

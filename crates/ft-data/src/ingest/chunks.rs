@@ -6,10 +6,9 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use super::row_tokeniser::RowTokeniser;
 use super::{bad_rows::BadRows, labeller::Labeller, parallel::map_in_order};
-use crate::format::{ParsedRow, Record, RowReader};
 use crate::image::{CheckedImages, ImageSource, Processor};
-use crate::limits::LengthLimit;
 use crate::memory::TaskBudget;
 use crate::row::{Origin, Row};
 use crate::source::Chunk;
@@ -29,22 +28,15 @@ pub type Tokenised = (RowBlock, ReadReport);
 
 /// All that tokenising the chunks of one data set takes.
 pub struct ChunkTokeniser<'a> {
-    pub reader: &'a RowReader,
+    pub reader: &'a RowTokeniser<'a>,
     pub new_labeller: &'a (dyn Fn() -> Labeller<'a> + Sync),
-    pub limit: LengthLimit,
     pub check: ImageCheck<'a>,
     pub budget: &'a TaskBudget,
 }
 
 impl ChunkTokeniser<'_> {
     pub fn one(&self, chunk: &Chunk) -> Result<Tokenised> {
-        tokenise(
-            chunk,
-            self.reader,
-            &mut (self.new_labeller)(),
-            self.limit,
-            self.check,
-        )
+        tokenise(chunk, self.reader, &mut (self.new_labeller)(), self.check)
     }
 
     /// Passes each chunk's result to `consume`, in order.
@@ -62,9 +54,7 @@ impl ChunkTokeniser<'_> {
         map_in_order(
             chunks.map(with_reservation),
             self.new_labeller,
-            |labeller, (chunk, _reservation)| {
-                tokenise(&chunk?, self.reader, labeller, self.limit, self.check)
-            },
+            |labeller, (chunk, _reservation)| tokenise(&chunk?, self.reader, labeller, self.check),
             consume,
         )
     }
@@ -94,6 +84,8 @@ pub struct ReadReport {
     pub warnings: BTreeMap<String, (u64, Origin)>,
     pub bad: BadRows,
     pub has_chats: bool,
+    /// The classes that the first file with a `ClassLabel` column declares.
+    pub class_names: Vec<String>,
     pub decoding_bytes: usize,
     /// Whether a row has an image that other ranks could not open by its path.
     pub has_private_images: bool,
@@ -108,6 +100,9 @@ impl ReadReport {
         self.empty_rows += later.empty_rows;
         self.bad.extend(later.bad);
         self.has_chats |= later.has_chats;
+        if self.class_names.is_empty() {
+            self.class_names = later.class_names;
+        }
         self.has_private_images |= later.has_private_images;
         self.decoding_bytes = self.decoding_bytes.max(later.decoding_bytes);
         for (warning, (rows, first)) in later.warnings {
@@ -119,13 +114,13 @@ impl ReadReport {
 /// Tokenises the usable rows of a chunk, and reports on all of its rows.
 fn tokenise(
     chunk: &Chunk,
-    reader: &RowReader,
+    reader: &RowTokeniser,
     labeller: &mut Labeller,
-    limit: LengthLimit,
     check: ImageCheck,
 ) -> Result<Tokenised> {
     let mut block = RowBlock::default();
     let mut report = ReadReport::default();
+    let class_names = reader.class_names(chunk);
     let mut empty_rows = chunk.blank_rows();
     let is_kept = |row: &Result<Row>| {
         let is_empty = row.as_ref().is_ok_and(Row::is_empty);
@@ -136,32 +131,22 @@ fn tokenise(
     while rows.peek().is_some() {
         let label = |row: Result<Row>| {
             let Row { fields, origin } = row?;
-            let labelled = reader.read(fields).and_then(|reading| {
-                let ParsedRow {
-                    record,
-                    attachment,
-                    warnings,
-                } = reading;
-                let is_chat = matches!(record, Record::Chat { .. });
-                let tokens = labeller.label(record, attachment.images.len())?;
-                for warning in warnings.into_iter().chain(labeller.warning.take()) {
-                    report.warning(warning, 1, &origin);
-                }
-                report.has_chats |= is_chat;
-                report.has_private_images |= (attachment.images.iter()).any(|image| {
-                    matches!(image, ImageSource::Inline(_)) || chunk.downloads_files()
-                });
-                Ok((tokens, attachment))
-            });
-            let (tokens, attachment) = labelled.with_context(|| origin.clone())?;
-            anyhow::Ok((tokens, attachment, origin))
+            let row = reader.tokenise(fields, &class_names, labeller);
+            let mut row = row.with_context(|| origin.clone())?;
+            for warning in row.warnings.drain(..) {
+                report.warning(warning, 1, &origin);
+            }
+            report.has_chats |= row.is_chat;
+            report.has_private_images |= (row.attachment.images.iter())
+                .any(|image| matches!(image, ImageSource::Inline(_)) || chunk.downloads_files());
+            anyhow::Ok((row, origin))
         };
         let mut group: Vec<_> = rows.by_ref().take(CHECK_BATCH).map(label).collect();
         // One chunk may name thousands of image files, so they are checked in parallel too.
         let with_images = group
             .iter_mut()
             .flatten()
-            .map(|(_, attachment, _)| attachment);
+            .map(|(row, _)| &mut row.attachment);
         let with_images: Vec<_> = with_images.filter(|row| !row.images.is_empty()).collect();
         let checked: Vec<_> = with_images
             .into_par_iter()
@@ -169,14 +154,12 @@ fn tokenise(
             .collect();
         let mut checked = checked.into_iter();
         for row in group {
-            let stored = row.and_then(|(tokens, attachment, origin)| {
-                let images = attachment.images.first().and_then(|_| checked.next());
+            let stored = row.and_then(|(row, origin)| {
+                let images = row.attachment.images.first().and_then(|_| checked.next());
                 let images = images.transpose().with_context(|| origin.clone())?;
                 let images = images.unwrap_or_default();
                 report.decoding_bytes = report.decoding_bytes.max(images.decoding_bytes);
-                let placed = labeller.place(tokens, images.tilings);
-                let (tokens, placed) = placed.with_context(|| origin.clone())?;
-                block.push(&tokens, &placed, &attachment, images.hash, limit, origin)
+                (reader.store(row, images, origin.clone(), labeller, &mut block)).context(origin)
             });
             stored.or_else(|error| report.bad.add(error))?;
         }
@@ -186,6 +169,7 @@ fn tokenise(
         block,
         ReadReport {
             empty_rows,
+            class_names,
             ..report
         },
     ))

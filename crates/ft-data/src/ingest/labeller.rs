@@ -77,6 +77,21 @@ impl<'t> Labeller<'t> {
         self.pack(ids.iter().copied().zip(loss_mask.iter().copied()))
     }
 
+    /// Like [`Self::label`], for a plain text about `images` that gets no EOS.
+    pub fn label_about(&mut self, text: &str, images: usize) -> Result<Vec<LabelledToken>> {
+        let layout = self.tokenizer.layout().context("the row has an image")?;
+        self.check_settings(&layout).map_err(BadConfig::mark)?;
+        let ids = self.encode_clipped(&layout.prompt_text(text, images)?)?;
+        layout.check_placeholders(&ids, images)?;
+        self.pack(ids.iter().map(|&id| (id, true)))
+    }
+
+    /// The ids of as much of `text` as the length limit needs, with no special tokens added.
+    pub fn encode_clipped(&mut self, text: &str) -> Result<Vec<u32>> {
+        let kept = self.clip(text)?;
+        Ok(ids(&self.encoder.encode(&text[kept])?))
+    }
+
     /// Replaces each image's placeholder among `tokens` with all the tokens of its tiling.
     pub fn place(
         &self,
@@ -284,13 +299,11 @@ impl<'t> Labeller<'t> {
         prompt: &str,
         completion: String,
     ) -> Result<(Vec<u32>, Vec<bool>)> {
-        let kept = self.clip(prompt)?;
-        let mut tokens = ids(&self.encoder.encode(&prompt[kept])?);
+        let mut tokens = self.encode_clipped(prompt)?;
         let learns_prompt = !self.completion_only && !self.assistant_only;
         let mut loss_mask = vec![learns_prompt; tokens.len()];
         let completion = self.with_eos(completion)?;
-        let kept = self.clip(&completion)?;
-        tokens.extend(ids(&self.encoder.encode(&completion[kept])?));
+        tokens.extend(self.encode_clipped(&completion)?);
         loss_mask.resize(tokens.len(), true);
         Ok((tokens, loss_mask))
     }

@@ -6,9 +6,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::format::{ColumnMapping, ColumnSources, known_mapping};
+use crate::format::{ColumnMapping, ColumnSources, known_mapping, usual_columns};
 use crate::settings::{DataConfig, DataFiles, DatasetEntry};
 use crate::source::{DataSource, FilePatterns, SourceSpec};
+use crate::task::DataTask;
 
 /// The fraction of rows, and the most rows, that are held out when there is no test split and no
 /// `test_split_size`.
@@ -81,7 +82,9 @@ impl DataConfig {
         let is_unset = settings.dataset_columns.is_empty() && settings.dataset_text_field == "text";
         match &entry.dataset_columns {
             Some(own) => Ok(own.clone()),
-            None if is_unset => known_mapping(&entry.path, self.bundled),
+            None if is_unset && self.task == DataTask::LanguageModeling => {
+                known_mapping(&entry.path, self.bundled)
+            }
             None => Ok(settings.dataset_columns.clone()),
         }
     }
@@ -110,7 +113,7 @@ impl MixtureMember {
             .inputs()
             .chain(keep.iter().flatten())
             .chain(text_field);
-        let needed = needed.cloned().collect();
+        let needed = needed.cloned().chain(usual_columns(config.task)).collect();
         Ok(Self {
             mapping,
             fraction: entry.fraction,

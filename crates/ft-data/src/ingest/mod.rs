@@ -5,15 +5,18 @@ mod chunks;
 mod labeller;
 pub mod mixture;
 mod parallel;
+mod row_tokeniser;
 mod sharing;
+mod task_labeller;
 
+use std::collections::BTreeSet;
 use std::iter;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
 use crate::counts::AffectedRows;
-use crate::format::{ColumnMapping, RowReader};
+use crate::format::{ColumnMapping, RowReader, TaskPurpose, TaskReader};
 use crate::image::{ImageLayout, Processor};
 use crate::limits::LengthLimit;
 use crate::memory::TaskBudget;
@@ -22,11 +25,14 @@ use crate::settings::DataSettings;
 use crate::source::{Chunk, DataSource, SourceSpec};
 use crate::store::RowBlock;
 use crate::tokenizer::Tokenizer;
+pub use bad_rows::BadRows;
 use chunks::{ChunkTokeniser, ImageCheck, ReadReport, Tokenised, admit};
 pub use labeller::Labeller;
 pub use mixture::MixtureMember;
 pub use parallel::map_in_order;
+use row_tokeniser::RowTokeniser;
 pub use sharing::Sharing;
+pub use task_labeller::TaskLabeller;
 
 /// How many more chunks, of about 1 MB each, are searched for bad rows after the first, so that one
 /// error can list several.
@@ -38,6 +44,8 @@ const REPORT_EVERY: Duration = Duration::from_secs(10);
 /// The state for reading the data sets of one run.
 pub struct Ingest<'a> {
     pub settings: &'a DataSettings,
+    /// What the rows are for and the id that pooling passes over, unless they are for SFT.
+    pub task: Option<(TaskPurpose, Option<u32>)>,
     pub tokenizer: &'a Tokenizer,
     pub layout: Option<&'a ImageLayout<'a>>,
     /// The image processor of `layout`, limited to the run's `max_memory`.
@@ -49,6 +57,8 @@ pub struct Ingest<'a> {
     pub sharing: Option<&'a Sharing<'a>>,
     /// Whether any data set read so far has a chat.
     pub has_chats: bool,
+    /// The classes that the files read so far declare, in order.
+    pub class_names: Vec<String>,
     /// The most memory that decoding any one image read so far takes.
     pub decoding_bytes: usize,
 }
@@ -69,18 +79,31 @@ impl Ingest<'_> {
             None => DataSource::resolve(spec)?,
         };
         let mut chunks = source.chunks().map(|chunk| admit(chunk?, budget));
+        let (tokenizer, layout, settings, vocabulary) =
+            (self.tokenizer, self.layout, self.settings, self.vocabulary);
+        let new_reader = |row| {
+            let Some((purpose, pad_id)) = self.task else {
+                let reader = RowReader::new(row, mapping.clone(), settings, tokenizer)?;
+                return Ok(RowTokeniser::Sft(reader, limit));
+            };
+            let reader = TaskReader::new(row, mapping.clone(), purpose, settings, tokenizer)?;
+            let labeller = TaskLabeller {
+                task: purpose.task,
+                tokenizer,
+                limit,
+                pad_id,
+            };
+            Ok(RowTokeniser::Task(reader, labeller))
+        };
         let FirstRow {
             reader,
             chunk: first_chunk,
             mut report,
-        } = FirstRow::find(spec, &mut chunks, &mapping, self.settings, self.tokenizer)?;
-        let skips = self.settings.skip_bad_rows;
-        let (tokenizer, layout, settings, vocabulary) =
-            (self.tokenizer, self.layout, self.settings, self.vocabulary);
+        } = FirstRow::find(spec, &mut chunks, settings, new_reader)?;
+        let (skips, limit) = (settings.skip_bad_rows, reader.reading_limit());
         let tokeniser = ChunkTokeniser {
             reader: &reader,
             new_labeller: &|| Labeller::new(tokenizer, layout, settings, vocabulary, limit, budget),
-            limit,
             check: ImageCheck {
                 processor: self.processor,
                 decodes: skips,
@@ -116,6 +139,13 @@ impl Ingest<'_> {
             return Err(report.bad.refuse(rows, true));
         }
         self.has_chats |= report.has_chats;
+        let known = BTreeSet::from_iter(self.class_names.clone());
+        (self.class_names).extend(
+            report
+                .class_names
+                .into_iter()
+                .filter(|it| !known.contains(it)),
+        );
         self.decoding_bytes = self.decoding_bytes.max(report.decoding_bytes);
         let blank = match report.empty_rows {
             0 => String::new(),
@@ -134,26 +164,25 @@ impl Ingest<'_> {
 }
 
 /// The first usable row of a data set, whose columns decide the format of all its rows.
-pub struct FirstRow {
-    pub reader: RowReader,
+pub struct FirstRow<R> {
+    pub reader: R,
     /// The chunk that starts at the first usable row.
     pub chunk: Chunk,
     /// The report on the rows before the first usable one.
     report: ReadReport,
 }
 
-impl FirstRow {
+impl<R> FirstRow<R> {
     pub fn find(
         spec: &SourceSpec,
         chunks: &mut impl Iterator<Item = Result<Chunk>>,
-        mapping: &ColumnMapping,
         settings: &DataSettings,
-        tokenizer: &Tokenizer,
+        new_reader: impl Fn(Row) -> Result<R>,
     ) -> Result<Self> {
         let mut report = ReadReport::default();
         let new_reader = |row: Row| {
             let origin = row.origin.clone();
-            RowReader::new(row, mapping.clone(), settings, tokenizer).context(origin)
+            new_reader(row).context(origin)
         };
         for chunk in chunks {
             let chunk = chunk.map_err(|error| report.bad.before(error))?;

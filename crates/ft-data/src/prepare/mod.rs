@@ -1,27 +1,35 @@
 //! Prepares a run's training and evaluation splits from its settings.
 
+mod classes;
 mod duplicates;
+mod hold_out;
+mod labelled;
+mod notes;
 mod split;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::counts::Counts;
 use crate::dataset::{DataParallelShard, Dataset};
-use crate::disk::DiskWriter;
+use crate::disk::{DiskList, DiskWriter};
+use crate::format::TaskPurpose;
 use crate::ingest::{Ingest, MixtureMember, Sharing, mixture};
+use crate::labels::KnownLabels;
 use crate::limits::{LengthLimit, ModelLimits};
 use crate::memory::TaskBudget;
 use crate::ranks::Ranks;
 use crate::settings::DataConfig;
 use crate::shuffle::{Shuffle, ShufflePurpose};
-use crate::store::TokenStoreWriter;
-use crate::task::LabelMap;
+use crate::store::{RowBlock, RowEntry, TokenStore, TokenStoreWriter};
+use crate::task::{DataTask, LabelMap};
 use crate::tokenizer::Tokenizer;
 use crate::tokens::TokenData;
 use duplicates::DuplicateCounter;
+use labelled::LabelledData;
+use notes::RowNotes;
 use split::{SplitBuilder, SplitKind};
 
 /// The batches in memory at once: the step's own, two prefetched, and one being read.
@@ -102,7 +110,8 @@ impl Data {
         let all: usize = counts.image_sizes.iter().map(pixels).sum();
         let in_a_row = all.div_ceil(self.train.rows().max(1) as usize);
         let in_a_batch = in_a_row * rows.div_ceil(self.train.dp_shard().size);
-        let in_a_batch = in_a_batch.max(counts.most_pixels).min(all);
+        let in_a_batch =
+            in_a_batch.max(counts.most_pixels).min(all) * self.train.examples_per_row();
         self.decoding_memory + BATCHES_HELD * in_a_batch * 3 * size_of::<f32>()
     }
 
@@ -162,7 +171,26 @@ impl Data {
         tokenizer: &Tokenizer,
         limits: ModelLimits,
     ) -> Result<Self> {
-        let data = &settings.data;
+        let (data, task) = (&settings.data, settings.task);
+        let has_labels = task != DataTask::LanguageModeling;
+        ensure!(
+            !task.pools() || !tokenizer.has_prefix(),
+            "trainer={} does not support PaliGemma, which has no form with a score head; use another \
+             vision-language model",
+            task.trainer()
+        );
+        let known = KnownLabels {
+            problem_type: settings.task_options.problem_type,
+            saved: (tokenizer.saved_labels()).filter(|_| task == DataTask::Classification),
+            declared: &[],
+        };
+        let purpose = TaskPurpose {
+            task,
+            problem_type: known.fixed_problem()?,
+            is_scoring: false,
+        };
+        let pad_token = settings.task_options.pad_token.as_deref();
+        let pad_id = tokenizer.pad_id(pad_token.filter(|_| task.pools()))?;
         // A processor that failed to load is reported at the first row with an image, so that
         // text-only data still works.
         let layout = tokenizer.layout().ok();
@@ -176,6 +204,12 @@ impl Data {
             false => Vec::new(),
         };
         let holds_out = evaluates && test.is_empty();
+        ensure!(
+            !has_labels || !holds_out || splits[0].limit.length == splits[1].limit.length,
+            "there is no test split, and the rows that trainer={} holds out are truncated like the \
+             others: unset eval_max_length",
+            task.trainer()
+        );
         if holds_out {
             members.iter().for_each(MixtureMember::name_spare_splits);
         }
@@ -196,6 +230,7 @@ impl Data {
         let sharing = ranks.map(Sharing::new).transpose()?;
         let mut ingest = Ingest {
             settings: data,
+            task: has_labels.then_some((purpose, pad_id)),
             tokenizer,
             layout: layout.as_ref(),
             processor,
@@ -203,16 +238,19 @@ impl Data {
             budget: &TaskBudget::new(settings.max_memory),
             sharing: sharing.as_ref(),
             has_chats: false,
+            class_names: Vec::new(),
             decoding_bytes: 0,
         };
-        let mut store = TokenStoreWriter::new()?;
+        let (mut store, mut notes, mut rows) = (TokenStoreWriter::new()?, RowNotes::default(), 0);
         let mut read = |member: MixtureMember, limit, counts: &mut Counts| {
-            let start = store.rows();
-            let skipped = ingest.read(&member.spec, member.mapping, limit, |block| {
+            let start = rows;
+            let keep = |mut block: RowBlock| {
+                rows += block.rows();
+                notes.extend(std::mem::take(&mut block.notes));
                 store.append(block)
-            })?;
-            counts.skipped.extend(skipped);
-            Ok(start..store.rows())
+            };
+            (counts.skipped).extend(ingest.read(&member.spec, member.mapping, limit, keep)?);
+            Ok(start..rows)
         };
         let mut train_rows = members
             .into_iter()
@@ -235,40 +273,69 @@ impl Data {
         } else {
             0
         };
-        let holdout_order = Shuffle::new(total, splits[0].seed, ShufflePurpose::HoldOut);
-        let split_of =
-            |row| usize::from(row >= total || holds_out && holdout_order.at(row) < held_out);
-
-        let mut examples = [DiskWriter::new()?, DiskWriter::new()?];
-        let mut duplicates = DuplicateCounter::new(entries.len())?;
-        let used = train_rows
-            .into_iter()
-            .chain(test_rows)
-            .flat_map(|rows: Range<u64>| entries.iter(rows));
-        for (row, entry) in (0..).zip(used) {
-            let split = split_of(row);
-            // Each row was read with a limit that suits both splits, and is truncated here to that
-            // of its own.
-            let entry = store.truncate(entry?, splits[split].limit)?;
-            splits[split].count(&entry, &store)?;
-            if entry.span.len > 0 {
-                examples[split].extend(&[entry.span])?;
-                duplicates.add(entry.hash, split)?;
-            }
-        }
-        duplicates.count(splits.each_mut().map(|split| &mut split.counts))?;
-
-        let ([train, eval], [train_examples, eval_examples]) = (splits, examples);
+        let used = [train_rows, test_rows];
+        let (train, eval) = if has_labels {
+            let declared = &ingest.class_names;
+            let data = LabelledData {
+                settings,
+                known: KnownLabels { declared, ..known },
+                store: &store,
+                entries: &entries,
+            };
+            data.splits(notes, used, held_out, splits)?
+        } else {
+            unlabelled_splits(&store, &entries, used, held_out, splits, evaluates)?
+        };
         Ok(Self {
             is_conversational: ingest.has_chats,
-            labels: None,
+            labels: train.labels().cloned(),
             decoding_memory: processor.map_or(0, |processor| {
                 (processor.budget).peak(rayon::current_num_threads(), ingest.decoding_bytes)
             }),
-            train: train.finish(train_examples, &store)?,
-            eval: evaluates
-                .then(|| eval.finish(eval_examples, &store))
-                .transpose()?,
+            train,
+            eval,
         })
     }
+}
+
+/// The splits of SFT. `used` has the indices in `entries` of the training rows and the test rows.
+fn unlabelled_splits(
+    store: &Arc<TokenStore>,
+    entries: &DiskList<RowEntry>,
+    used: [Vec<Range<u64>>; 2],
+    held_out: u64,
+    mut splits: [SplitBuilder; 2],
+    evaluates: bool,
+) -> Result<(Dataset, Option<Dataset>)> {
+    let total = used[0].iter().map(|rows| rows.end - rows.start).sum();
+    let holdout_order = Shuffle::new(total, splits[0].seed, ShufflePurpose::HoldOut);
+    let split_of =
+        |row| usize::from(row >= total || held_out > 0 && holdout_order.at(row) < held_out);
+
+    let mut examples = [DiskWriter::new()?, DiskWriter::new()?];
+    let mut duplicates = DuplicateCounter::new(entries.len())?;
+    let used = used
+        .into_iter()
+        .flatten()
+        .flat_map(|rows| entries.iter(rows));
+    for (row, entry) in (0..).zip(used) {
+        let split = split_of(row);
+        // Each row was read with a limit that suits both splits, and is truncated here to that of its own.
+        let entry = store.truncate(entry?, splits[split].limit)?;
+        splits[split].count(&[entry], store)?;
+        if entry.span.len > 0 {
+            examples[split].extend(&[entry.span])?;
+            duplicates.add(entry.hash, split)?;
+        }
+    }
+    duplicates.count(splits.each_mut().map(|split| &mut split.counts))?;
+
+    let ([train, eval], [train_examples, eval_examples]) = (splits, examples);
+    let train = train.finish(train_examples, store)?;
+    Ok((
+        train,
+        evaluates
+            .then(|| eval.finish(eval_examples, store))
+            .transpose()?,
+    ))
 }

@@ -7,13 +7,14 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::counts::Counts;
 use crate::dataset::{
-    DataParallelShard, Dataset, PackedRows, RowStorage, SplitData, StoredExamples,
+    DataParallelShard, Dataset, LabelledRows, PackedRows, RowStorage, SplitData, StoredExamples,
 };
 use crate::disk::DiskWriter;
 use crate::limits::{LengthLimit, ModelLimits};
 use crate::settings::{DataConfig, Packing, Sampling, Truncation};
 use crate::shuffle::{Shuffle, ShufflePurpose};
 use crate::store::{RowEntry, TokenSpan, TokenStore};
+use crate::task::DataTask;
 use crate::tokens::Windows;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,7 +25,8 @@ pub enum SplitKind {
 
 /// What the settings mean for one split, and its counts so far.
 pub struct SplitBuilder {
-    kind: SplitKind,
+    pub kind: SplitKind,
+    task: DataTask,
     name: &'static str,
     pub limit: LengthLimit,
     context: usize,
@@ -63,6 +65,7 @@ impl SplitBuilder {
         };
         Self {
             kind,
+            task: settings.task,
             name,
             limit: LengthLimit { length, keep },
             context: limits.context,
@@ -85,21 +88,20 @@ impl SplitBuilder {
         }
     }
 
-    /// Adds a row to the counts of this split.
-    pub fn count(&mut self, entry: &RowEntry, store: &TokenStore) -> Result<()> {
-        let counts = &mut self.counts;
-        let len = entry.span.len;
+    /// Adds a row to the counts of this split. It has one example, or two with the same images.
+    pub fn count(&mut self, examples: &[RowEntry], store: &TokenStore) -> Result<()> {
+        let (counts, entry) = (&mut self.counts, &examples[0]);
         counts.rows += 1;
-        counts.tokens += u64::from(len);
-        counts.supervised_tokens += u64::from(entry.targets);
         counts.add_images(&store.placed_images(entry.span)?);
-        if len > 0 {
-            *counts.lengths.entry(len as usize).or_default() += 1;
-            counts.fingerprint = xxh3_64_with_seed(&entry.hash.to_le_bytes(), counts.fingerprint);
+        for example in examples.iter().filter(|example| example.span.len > 0) {
+            counts.tokens += u64::from(example.span.len);
+            counts.supervised_tokens += u64::from(example.targets);
+            *counts.lengths.entry(example.span.len as usize).or_default() += 1;
+            counts.fingerprint = xxh3_64_with_seed(&example.hash.to_le_bytes(), counts.fingerprint);
         }
-        let affected = match len {
+        let affected = match entry.span.len {
             0 => &mut counts.dropped,
-            _ if len < entry.full_len => &mut counts.cut,
+            _ if examples.iter().any(|it| it.span.len < it.full_len) => &mut counts.cut,
             _ => return Ok(()),
         };
         self.truncates_image_rows |= entry.had_images();
@@ -139,6 +141,14 @@ impl SplitBuilder {
             packed,
         };
         self.into_dataset(RowStorage::Examples(stored), stored_rows)
+    }
+
+    pub fn finish_labelled(self, mut rows: LabelledRows) -> Result<Dataset> {
+        self.report_truncation()?;
+        let count = rows.rows.len();
+        rows.shuffle =
+            (self.shuffles_once).then(|| Shuffle::new(count, self.seed, ShufflePurpose::Once));
+        self.into_dataset(RowStorage::Labelled(rows), count)
     }
 
     pub fn finish_windows(mut self, windows: Windows) -> Result<Dataset> {
@@ -193,17 +203,19 @@ impl SplitBuilder {
             }
             false => "",
         };
+        let (needed, dropped) = match self.task {
+            DataTask::Ranking => ("both its texts", "dropped, with a text that does not end"),
+            DataTask::Classification => ("an image", "dropped, with no image"),
+            _ => ("a token to learn", "dropped, with no token to learn"),
+        };
         if counts.supervised_tokens == 0 {
             bail!(
-                "all {} {name} rows are dropped or empty: none has a token to learn{within}; raise \
+                "all {} {name} rows are dropped or empty: none has {needed}{within}; raise \
                  max_length, or shorten the prompts{images}",
                 counts.rows
             );
         }
-        let outcomes = [
-            (&counts.cut, "cut to fit"),
-            (&counts.dropped, "dropped, with no token to learn"),
-        ];
+        let outcomes = [(&counts.cut, "cut to fit"), (&counts.dropped, dropped)];
         for (affected, what) in outcomes {
             if let Some(first) = &affected.first {
                 log::warn!(

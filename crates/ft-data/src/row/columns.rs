@@ -27,6 +27,9 @@ pub const TARGETS: [&str; 18] = [
     "multiple_choice_answer",
 ];
 
+/// The further keys of `dataset_columns`, for the preference trainers and for classifiers.
+pub const LABELLED_TARGETS: [&str; 5] = ["chosen", "rejected", "label", "margin", "text_pair"];
+
 /// The columns that row formats read but that `dataset_columns` cannot produce.
 const UNMAPPED: [&str; 12] = [
     "conversations",

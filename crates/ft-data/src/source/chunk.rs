@@ -14,7 +14,7 @@ use super::csv_row::{CsvDialect, CsvTable};
 use super::location::FileLocation;
 use super::text::{RowStart, Scanned};
 use super::{arrow_row, json_row};
-use crate::row::{Origin, Row};
+use crate::row::{Origin, Row, columns};
 
 /// The size at which a chunk is complete and goes to a worker thread.
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
@@ -125,6 +125,18 @@ impl Chunk {
             ChunkBody::Columns { batch, .. } => Some(batch),
             ChunkBody::Text { .. } => None,
         }
+    }
+
+    /// The names of the classes, if `datasets` wrote the file and `column` is a `ClassLabel` or a
+    /// list of them.
+    pub fn class_names(&self, column: &str) -> Option<Vec<String>> {
+        let metadata = self.batch()?.schema_ref().metadata().get("huggingface")?;
+        let metadata: serde_json::Value = serde_json::from_str(metadata).ok()?;
+        let features = metadata["info"]["features"].as_object()?;
+        let feature = &features[columns::find(features, column).ok()??];
+        let mut kinds = [feature, &feature["feature"], &feature[0]].into_iter();
+        let class_label = kinds.find(|kind| kind["_type"] == "ClassLabel")?;
+        serde_json::from_value(class_label["names"].clone()).ok()
     }
 
     /// How the file is written, if it is CSV or TSV.

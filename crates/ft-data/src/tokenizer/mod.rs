@@ -45,6 +45,8 @@ pub struct Tokenizer {
     /// it adds after.
     leading: Vec<u32>,
     trailing: Vec<u32>,
+    /// The ids that the tokenizer adds before, between and after a pair of texts.
+    pair_affixes: [Vec<u32>; 3],
     /// The `eos_token_id`s of the generation config.
     generation_stops: Vec<u32>,
     suppressed_tokens: Vec<u32>,
@@ -93,7 +95,17 @@ impl Tokenizer {
             let bos = config.special.get("bos_token").and_then(Value::as_str);
             leading.extend(bos.and_then(|bos| inner.token_to_id(bos)));
         }
+        let pair = (inner.encode_fast(("a", "a"), true)).map_err(Error::from_boxed)?;
+        let (mut pair_affixes, mut texts) = <([Vec<u32>; 3], usize)>::default();
+        for (&id, &added) in pair.get_ids().iter().zip(pair.get_special_tokens_mask()) {
+            match added {
+                1 => pair_affixes[texts.div_ceil((end - first).max(1)).min(2)].push(id),
+                _ => texts += 1,
+            }
+        }
+        pair_affixes[0].clone_from(&leading);
         Ok(Self {
+            pair_affixes,
             leading,
             trailing: ids[end..].to_vec(),
             inner,
@@ -197,6 +209,11 @@ impl Tokenizer {
         self.token_id(self.special_token(role)?)
     }
 
+    /// A token as the vocabulary spells it.
+    pub fn token(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
     /// Records the labels and the `pad_token_id` of a model that has a score head already. Data is
     /// then labelled and pooled as that model's was.
     pub fn for_score_head(self, labels: Option<LabelMap>, pad_id: Option<u32>) -> Self {
@@ -281,6 +298,10 @@ impl Tokenizer {
             Some(bos) if text.starts_with(bos) => (&[], &[]),
             _ => (&self.leading, &self.trailing),
         }
+    }
+
+    pub(super) fn pair_affixes(&self) -> &[Vec<u32>; 3] {
+        &self.pair_affixes
     }
 
     /// The template that renders `conversation`.

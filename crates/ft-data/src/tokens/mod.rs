@@ -28,6 +28,7 @@ use crate::ingest::{MixtureMember, mixture};
 use crate::limits::ModelLimits;
 use crate::settings::DataConfig;
 use crate::source::Slice;
+use crate::task::DataTask;
 use crate::tokenizer::Tokenizer;
 use corpus::{Corpus, SYNTHETIC};
 use find::Shards;
@@ -59,6 +60,7 @@ impl<'a> TokenData<'a> {
         tokenizer: &'a Tokenizer,
         limits: ModelLimits,
     ) -> Result<Option<Self>> {
+        settings.check_task()?;
         let data = &settings.data;
         let name = data.dataset_name.as_deref();
         let kind = match name.map(Shards::find).transpose()?.flatten() {
@@ -67,6 +69,11 @@ impl<'a> TokenData<'a> {
             None if data.token_stream => TokenDataKind::Text,
             None => return Ok(None),
         };
+        ensure!(
+            settings.task == DataTask::LanguageModeling,
+            "token shards have no labels, so they cannot train trainer={}; use `ft train`",
+            settings.task.trainer()
+        );
         text::refuse_masks(data)?;
         if let TokenDataKind::Shards(shards) = &kind {
             shards.check_tokenizer(tokenizer)?;

@@ -10,7 +10,7 @@ use super::corpus::{Corpus, CorpusStorage, SYNTHETIC};
 use super::find::Shards;
 use super::shard::TokenShard;
 use crate::disk::DiskWriter;
-use crate::format::Record;
+use crate::format::{Record, RowReader};
 use crate::ingest::{FirstRow, Ingest, MixtureMember, map_in_order};
 use crate::limits::LengthLimit;
 use crate::memory::TaskBudget;
@@ -40,6 +40,7 @@ pub fn tokenise(
 ) -> Result<()> {
     let mut ingest = Ingest {
         settings,
+        task: None,
         tokenizer,
         layout: None,
         processor: None,
@@ -47,6 +48,7 @@ pub fn tokenise(
         budget: &TaskBudget::new(None),
         sharing: None,
         has_chats: false,
+        class_names: Vec::new(),
         decoding_bytes: 0,
     };
     let whole = LengthLimit {
@@ -159,13 +161,10 @@ fn texts<'a>(
         return Ok(Box::new(passages.map(|passage| Ok(passage?.text))));
     }
     let (mut chunks, tokenizer) = (source.chunks(), Tokenizer::bytes());
-    let FirstRow { reader, chunk, .. } = FirstRow::find(
-        &member.spec,
-        &mut chunks,
-        &member.mapping,
-        settings,
-        &tokenizer,
-    )?;
+    let FirstRow { reader, chunk, .. } =
+        FirstRow::find(&member.spec, &mut chunks, settings, |row| {
+            RowReader::new(row, member.mapping.clone(), settings, &tokenizer)
+        })?;
     let rows = (iter::once(Ok(chunk)).chain(chunks))
         .flat_map(|chunk| chunk.map_or_else(|error| vec![Err(error)], |it| it.rows().collect()))
         .filter(|row| !row.as_ref().is_ok_and(|row| row.is_empty()));

@@ -150,6 +150,7 @@ impl Windows {
                 bidirectional: Vec::new(),
                 answers: Vec::new(),
                 label: Label::None,
+                batch_row: 0,
                 id: (part.shard as u64) << 40 ^ window,
                 origin: Origin::new(self.corpus.shards[part.shard].name.clone(), window + 1),
             }

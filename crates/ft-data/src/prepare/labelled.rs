@@ -1,0 +1,220 @@
+//! Builds the splits of a preference trainer or a classifier from its tokenised rows.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::classes::Classes;
+use super::duplicates::DuplicateCounter;
+use super::hold_out::hold_out;
+use super::notes::{NotedRow, RowNotes, StoredRows};
+use super::split::{SplitBuilder, SplitKind};
+use crate::dataset::{Dataset, LabelledRow, LabelledRows};
+use crate::disk::{DiskList, DiskWriter};
+use crate::labels::KnownLabels;
+use crate::numpy_shuffle;
+use crate::row_note::RowLabel;
+use crate::settings::DataConfig;
+use crate::store::{RowEntry, TokenStore};
+use crate::task::DataTask;
+
+/// TRL unpairs so many rows at a time: first their chosen answers, and then their rejected ones.
+const UNPAIRED_TOGETHER: usize = 1000;
+
+/// The tokenised rows of a run whose examples have labels.
+pub struct LabelledData<'a> {
+    pub settings: &'a DataConfig,
+    pub known: KnownLabels<'a>,
+    pub store: &'a Arc<TokenStore>,
+    pub entries: &'a DiskList<RowEntry>,
+}
+
+impl LabelledData<'_> {
+    /// The first split and, if there are `used[1]` or `held_out` rows, the evaluation split. `used`
+    /// has the indices in `notes` of each split's rows.
+    pub fn splits(
+        &self,
+        notes: RowNotes,
+        used: [Vec<Range<u64>>; 2],
+        held_out: u64,
+        mut splits: [SplitBuilder; 2],
+    ) -> Result<(Dataset, Option<Dataset>)> {
+        let (all, cells) = notes.finish();
+        let [mut train, mut eval] = used
+            .map(|ranges| Vec::from_iter(ranges.into_iter().flatten().map(|at| all[at as usize])));
+        drop(all);
+        let evaluates = held_out > 0 || !eval.is_empty();
+        let (stored, skips) = (self.stored(), self.settings.data.skip_bad_rows);
+        let classes = (self.settings.task == DataTask::Classification)
+            .then(|| Classes::new(&train, cells, self.known, stored))
+            .transpose()?;
+        let mut first_rows = Vec::new();
+        if let Some(classes) = &classes {
+            (splits[0].counts.skipped).extend(classes.check(&mut train, None, skips, stored)?);
+            first_rows = classes.first_rows(&train);
+            let trained = Some(&first_rows[..]).filter(|_| self.known.saved.is_none());
+            (splits[1].counts.skipped).extend(classes.check(&mut eval, trained, skips, stored)?);
+        }
+        if held_out > 0 {
+            let kept = Vec::from_iter(first_rows.into_iter().flatten());
+            eval = hold_out(&mut train, held_out, &kept, splits[0].seed);
+            ensure!(
+                !eval.is_empty() && !train.is_empty(),
+                "there is no test split, and too few rows to hold any out for evaluation; add rows, \
+                 or set eval_strategy=no"
+            );
+        }
+        if let (Some(classes), SplitKind::Train) = (&classes, splits[0].kind) {
+            classes.check_varied(&train, stored)?;
+        }
+
+        let mut duplicates = DuplicateCounter::new(self.entries.len())?;
+        let mut written = Vec::new();
+        for (index, (rows, split)) in [train, eval].into_iter().zip(&mut splits).enumerate() {
+            let mut kept = Vec::new();
+            for row in self.unpaired(rows) {
+                let examples = stored.examples(&row)?;
+                split.count(&examples, self.store)?;
+                if examples[0].span.len > 0 {
+                    self.count_label(&row, classes.as_ref(), split)?;
+                    let hashes = Vec::from_iter(examples.iter().map(|it| it.hash));
+                    duplicates.add(xxh3_64(bytemuck::cast_slice(&hashes)), index)?;
+                    kept.push(row);
+                }
+            }
+            written.push(self.write(kept, split)?);
+        }
+        duplicates.count(splits.each_mut().map(|split| &mut split.counts))?;
+
+        let classes = classes.map(|it| Arc::new(it.labels));
+        let mut datasets = splits.into_iter().zip(written).map(|(split, rows)| {
+            split.finish_labelled(LabelledRows {
+                store: self.store.clone(),
+                rows,
+                task: self.settings.task,
+                examples_per_row: self.settings.examples_per_row(),
+                classes: classes.clone(),
+                shuffle: None,
+            })
+        });
+        let train = datasets.next().expect("there are two splits")?;
+        Ok((
+            train,
+            evaluates.then(|| datasets.next()).flatten().transpose()?,
+        ))
+    }
+
+    fn stored(&self) -> StoredRows<'_> {
+        StoredRows {
+            store: self.store,
+            entries: self.entries,
+        }
+    }
+
+    /// For KTO, makes each answer of a pair a row of its own, in TRL's order.
+    fn unpaired(&self, rows: Vec<NotedRow>) -> Vec<NotedRow> {
+        if self.settings.task != DataTask::Unpaired {
+            return rows;
+        }
+        let side = |mut row: NotedRow, index: usize| match row.note.label {
+            RowLabel::Pair { .. } => {
+                row.entry += index as u64;
+                row.note.label = RowLabel::Rating(index == 0);
+                row.note.prompt_lengths[0] = row.note.prompt_lengths[index];
+                row.note.stored_lengths[0] = row.note.stored_lengths[index];
+                row.note.shared_prefix = 0;
+                Some(row)
+            }
+            _ => (index == 0).then_some(row),
+        };
+        let sides = rows.chunks(UNPAIRED_TOGETHER).flat_map(|rows| {
+            (0..2).flat_map(move |index| rows.iter().filter_map(move |row| side(*row, index)))
+        });
+        sides.collect()
+    }
+
+    /// Adds a row's label to the split's counts and to its fingerprint.
+    fn count_label(
+        &self,
+        row: &NotedRow,
+        classes: Option<&Classes>,
+        split: &mut SplitBuilder,
+    ) -> Result<()> {
+        let counts = &mut split.counts;
+        counts.shared_prefix_tokens += u64::from(row.note.shared_prefix);
+        let label = match (classes, row.note.label) {
+            (Some(classes), _) => {
+                let map = &classes.labels.scheme.map;
+                if counts.classes.is_empty() {
+                    counts.classes.resize(map.names.len(), 0);
+                    counts.fingerprint ^= xxh3_64(&serde_json::to_vec(map)?);
+                }
+                (classes.of(row).iter()).for_each(|&class| counts.classes[class] += 1);
+                serde_json::to_vec(&classes.label(row)?)?
+            }
+            (_, RowLabel::Rating(is_desirable)) => {
+                counts.classes.resize(2, 0);
+                counts.classes[usize::from(is_desirable)] += 1;
+                vec![is_desirable.into()]
+            }
+            _ => stored_label(row).to_le_bytes().into(),
+        };
+        counts.fingerprint = xxh3_64_with_seed(&label, counts.fingerprint);
+        Ok(())
+    }
+
+    /// Stores the rows of a split. KTO's are shuffled once, and given their mismatched completions.
+    fn write(
+        &self,
+        mut rows: Vec<NotedRow>,
+        split: &mut SplitBuilder,
+    ) -> Result<DiskList<LabelledRow>> {
+        let is_kto = self.settings.task == DataTask::Unpaired;
+        let rotated = self.settings.task_options.kl_batch_size.filter(|_| is_kto);
+        if is_kto {
+            if split.kind == SplitKind::Train {
+                numpy_shuffle::shuffle(&mut rows, self.settings.seed);
+            }
+            // The mismatched examples are part of the data, and these two decide them.
+            let pairing = [self.settings.seed, rotated.unwrap_or(0) as u64];
+            split.counts.fingerprint ^= xxh3_64(pairing.map(u64::to_le_bytes).as_flattened());
+        }
+        let mut writer = DiskWriter::new()?;
+        for group in rows.chunks(rotated.unwrap_or(1).max(1)) {
+            for (at, row) in group.iter().enumerate() {
+                let examples = self.stored().examples(row)?;
+                let first = examples[0].span;
+                let mut stored = LabelledRow {
+                    first,
+                    second: examples.get(1).map_or(first.part(0..0), |it| it.span),
+                    prompt_length: 0,
+                    label: stored_label(row),
+                };
+                if rotated.is_some() {
+                    let other = &group[at.checked_sub(1).unwrap_or(group.len() - 1)];
+                    let (start, end) = (other.note.prompt_lengths[0], other.note.stored_lengths[0]);
+                    stored.prompt_length = row.note.prompt_lengths[0];
+                    let room = split.limit.length - stored.prompt_length as usize;
+                    let end = start + room.min((end - start) as usize) as u32;
+                    stored.second = self.entries.get(other.entry)?.span.part(start..end);
+                    split.counts.mismatched_tokens += u64::from(stored.lengths()[1]);
+                }
+                split
+                    .counts
+                    .add_row_lengths(stored.lengths().map(|it| it as usize));
+                writer.extend(&[stored])?;
+            }
+        }
+        writer.finish()
+    }
+}
+
+fn stored_label(row: &NotedRow) -> u32 {
+    match row.note.label {
+        RowLabel::Pair { margin } => margin.to_bits(),
+        RowLabel::Rating(is_desirable) => is_desirable.into(),
+        RowLabel::Cell(cell) => cell,
+    }
+}

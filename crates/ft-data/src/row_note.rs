@@ -1,0 +1,56 @@
+//! What is known of a labelled row beside its tokens, from reading it until its split is built.
+
+use serde::{Deserialize, Serialize};
+
+use crate::labels::LabelCell;
+
+/// A row's label. `C` stands for a classifier's label cell.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum RowLabel<C = LabelCell> {
+    /// The row has a chosen and a rejected answer.
+    Pair {
+        margin: f32,
+    },
+    Rating(bool),
+    Cell(C),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RowNote<C = LabelCell> {
+    pub label: RowLabel<C>,
+    /// A hash of the prompt and its images. Rows that share it stay in one split.
+    pub prompt_hash: u64,
+    /// The tokens in the prompt of each of the row's examples.
+    pub prompt_lengths: [u32; 2],
+    /// The tokens that are stored for each example. KTO stores more than `max_length` keeps, since
+    /// the completion may follow a shorter prompt in a mismatched example.
+    pub stored_lengths: [u32; 2],
+    /// The tokens at the start of a pair that both examples have.
+    pub shared_prefix: u32,
+    pub spreadsheet_row: Option<u32>,
+}
+
+impl<C> RowNote<C> {
+    /// The number of examples that the row has in the store.
+    pub fn examples(&self) -> u64 {
+        match self.label {
+            RowLabel::Pair { .. } => 2,
+            _ => 1,
+        }
+    }
+
+    pub fn map_cell<D>(self, convert: impl FnOnce(C) -> D) -> RowNote<D> {
+        RowNote {
+            label: match self.label {
+                RowLabel::Pair { margin } => RowLabel::Pair { margin },
+                RowLabel::Rating(is_desirable) => RowLabel::Rating(is_desirable),
+                RowLabel::Cell(cell) => RowLabel::Cell(convert(cell)),
+            },
+            prompt_hash: self.prompt_hash,
+            prompt_lengths: self.prompt_lengths,
+            stored_lengths: self.stored_lengths,
+            shared_prefix: self.shared_prefix,
+            spreadsheet_row: self.spreadsheet_row,
+        }
+    }
+}
