@@ -10,6 +10,18 @@
 //! The keys are those of `ft train`, and each is a field of [`Settings`]. Running the same settings
 //! again resumes an unfinished run, and leaves a finished one as it is.
 //!
+//! The key `trainer`, or [`Sources::trainer`], chooses DPO, KTO, a reward model or a classifier in
+//! place of SFT:
+//!
+//! ```no_run
+//! use ft::{Sources, Trainer, TrainerKind};
+//!
+//! let settings = Sources::new().trainer(TrainerKind::Dpo).file("dpo.yaml")?.resolve()?;
+//! let outcome = Trainer::new(settings)?.run()?;
+//! println!("{:?}", outcome.eval.and_then(|row| row.get("rewards/accuracies")));
+//! # anyhow::Ok(())
+//! ```
+//!
 //! A generator answers many [`Request`]s together:
 //!
 //! ```no_run
@@ -78,13 +90,13 @@ pub use {candle_core, candle_nn};
 #[doc(inline)]
 pub use {
     checkpoint::PromptFormat,
-    config::{Settings, Sources},
+    config::{Settings, Sources, TrainerKind},
     eval::{Answer, Evaluation, Evaluator, ExactMatch},
     export::TrainedModel,
     ft_data::{Message, Prompt, Rows, Tokenizer},
     generate::{
         Completion, Decoding, FinishReason, Generator, Request, RequestId, Sampling,
-        SamplingParams, TokenLogprob,
+        SamplingParams, ScoredModel, Scorer, TokenLogprob,
     },
     report::{ClassScore, ConfusionMatrix, EvalRow, Sample, StopShare, TrainRow, log_to_stderr},
     train::{Interrupted, Outcome, Trainer},

@@ -6,7 +6,7 @@ use clap_complete::Shell;
 
 use super::settings::takes_settings;
 use super::{generation_settings, help::all_keys, output::print};
-use crate::config::{Description, Preset, Recipe};
+use crate::config::{Description, Preset, Recipe, TrainerKind};
 
 #[derive(clap::Args)]
 #[command(after_help = "For bash, add this to ~/.bashrc:  source <(ft completions bash)")]
@@ -67,7 +67,19 @@ fn with_settings(command: Command) -> Command {
     }
     let presets = Preset::all().into_iter().map(|preset| preset.name);
     let presets = PossibleValuesParser::new(presets);
-    command.args(all_keys().map(flag)).args([
+    // A trainer's own command offers only that trainer's keys and losses.
+    let trainer = command.get_name().parse::<TrainerKind>().ok();
+    let trainers = trainer.map_or(TrainerKind::ALL.to_vec(), |trainer| vec![trainer]);
+    let losses = PossibleValuesParser::new(trainers.iter().flat_map(|it| it.losses()));
+    let keys = all_keys().filter(|key| trainers.iter().any(|it| it.has_key(key.name)));
+    let flags = keys.map(|key| match key.name {
+        "loss_type" => Arg::new(key.name)
+            .long(key.name)
+            .help(key.help)
+            .value_parser(losses.clone()),
+        _ => flag(key),
+    });
+    command.args(flags).args([
         Arg::new("preset").long("preset").value_parser(presets),
         Arg::new("extends")
             .long("extends")

@@ -8,6 +8,7 @@ use super::{evaluation::EvalOptions, ranks::RankWork, settings::SettingsArgs};
 use crate::{
     checkpoint::RunFolder,
     config::{Settings, Sources},
+    eval::ModelName,
     launch::{self, ClusterEnv, Nodes},
 };
 use ft_config::BadConfig;
@@ -84,6 +85,9 @@ impl Args {
         self.settings.settings.remove(0);
         let earlier = Sources::new().yaml(&saved(&run).to_string_lossy(), &trained.to_yaml()?)?;
         let mut settings = self.settings.resolve_over(earlier)?;
+        if trained.trainer.has_reference() && settings.trainer.has_reference() {
+            (self.options.reference).get_or_insert_with(|| ModelName::of(&trained));
+        }
         if settings.model_name_or_path == trained.model_name_or_path {
             (settings.model_name_or_path, settings.model_revision) = (run, None);
         }

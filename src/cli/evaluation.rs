@@ -2,15 +2,16 @@
 
 use std::{fs::File, io::Write, path::PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{outcome, output::print_json};
 use crate::{
-    config::Settings,
-    eval::{Evaluator, ExactMatch},
+    config::{Settings, TrainerKind},
+    eval::{Evaluator, ExactMatch, ModelName},
 };
+use ft_config::BadConfig;
 use ft_data::Rows;
 use ft_runtime::comm::World;
 
@@ -32,6 +33,10 @@ pub(super) struct EvalOptions {
     #[arg(long, value_name = "FILE")]
     predictions: Option<PathBuf>,
 
+    /// For DPO and KTO, the reference model. By default it is the one that the run started from
+    #[arg(long, value_name = "MODEL")]
+    pub reference: Option<ModelName>,
+
     /// Replace the file of predictions if it exists
     #[arg(long, requires = "predictions")]
     overwrite: bool,
@@ -39,7 +44,15 @@ pub(super) struct EvalOptions {
 
 impl EvalOptions {
     pub fn run(&self, settings: Settings, world: &World) -> Result<()> {
-        let is_leader = world.is_leader();
+        let (is_leader, trainer) = (world.is_leader(), settings.trainer);
+        ensure!(
+            trainer == TrainerKind::Sft || self.predictions.is_none(),
+            BadConfig::mark(anyhow!(
+                "--predictions keeps the answers that are compared with SFT's, and trainer={trainer} has \
+                 none. For each row's answer or score: ft generate {} --input FILE --output FILE",
+                settings.model_name_or_path
+            ))
+        );
         if let Some(path) = (self.predictions.as_ref()).filter(|_| is_leader && !self.overwrite) {
             let name = path.display();
             ensure!(
@@ -55,7 +68,7 @@ impl EvalOptions {
         } else {
             Rows::HeldOut
         };
-        let mut evaluator = Evaluator::on(settings, rows, world.clone())?;
+        let mut evaluator = Evaluator::on(settings, rows, self.reference.clone(), world.clone())?;
         if must_answer {
             evaluator.check_prompts()?;
         }

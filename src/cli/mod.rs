@@ -3,6 +3,7 @@
 mod cluster;
 mod completions;
 mod data;
+mod data_labels;
 mod doctor;
 mod eval;
 mod evaluation;
@@ -30,6 +31,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::config::TrainerKind;
 use crate::launch::{self, exit};
 use crate::report::escape_controls;
 use output::BrokenPipe;
@@ -53,7 +55,19 @@ enum Command {
     #[command(after_help = help::HINT, after_long_help = help::common(help::TRAIN))]
     #[command(alias = "sft")]
     Train(train::Args),
-    /// Evaluate a model or a run on held-out rows: loss, token accuracy and generated answers
+    /// Train a model to prefer chosen answers to rejected ones, by direct preference optimisation
+    #[command(after_help = help::HINT, after_long_help = help::of_trainer(TrainerKind::Dpo))]
+    Dpo(train::Args),
+    /// Train a model on single answers that are labelled desirable or not, by KTO
+    #[command(after_help = help::HINT, after_long_help = help::of_trainer(TrainerKind::Kto))]
+    Kto(train::Args),
+    /// Train a reward model, which scores chosen answers above rejected ones
+    #[command(after_help = help::HINT, after_long_help = help::of_trainer(TrainerKind::Reward))]
+    Reward(train::Args),
+    /// Train a classifier or a regression model, from `text` and `label` columns
+    #[command(after_help = help::HINT, after_long_help = help::of_trainer(TrainerKind::Classify))]
+    Classify(train::Args),
+    /// Evaluate a model or a run on held-out rows: its trainer's loss and metrics, and generated answers
     ///
     /// RUN is a run's output_dir, whose model is evaluated with the settings that trained it.
     #[command(
@@ -103,7 +117,11 @@ pub fn main() -> ExitCode {
     let arguments = settings::flags_first(Cli::command(), std::env::args_os().collect());
     let outcome = match parse(arguments).command {
         Command::Recipe(args) => args.run(),
-        Command::Train(args) => args.run(),
+        Command::Train(args) => args.run(None),
+        Command::Dpo(args) => args.run(Some(TrainerKind::Dpo)),
+        Command::Kto(args) => args.run(Some(TrainerKind::Kto)),
+        Command::Reward(args) => args.run(Some(TrainerKind::Reward)),
+        Command::Classify(args) => args.run(Some(TrainerKind::Classify)),
         Command::Eval(args) => args.run(),
         Command::Data(args) => args.run(),
         Command::Tokenize(args) => args.run(),

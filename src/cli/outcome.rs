@@ -7,32 +7,30 @@ use super::{
     table,
 };
 use crate::{
+    config::TrainerKind,
     eval::{Evaluation, ExactMatch},
-    report::{PAGE, Sample, StopShare},
+    report::{ClassScore, MEASURES, Measure, PAGE, Sample, StopShare},
     train::Outcome,
 };
 
 pub(super) fn show(outcome: &Outcome) -> Result<()> {
     crate::launch::kubernetes::mark_result();
+    let accuracy = |share: f64| match outcome.trainer {
+        TrainerKind::Sft => format!(", token accuracy {:.1}%", 100.0 * share),
+        _ => String::new(),
+    };
     if let Some(row) = &outcome.train {
-        let accuracy = 100.0 * row.mean_token_accuracy;
-        line(
-            "Training loss",
-            &format!(
-                "{:.4} at step {}, token accuracy {accuracy:.1}%",
-                row.loss, row.step
-            ),
-        )?;
+        let accuracy = accuracy(row.mean_token_accuracy);
+        let text = format!("{:.4} at step {}{accuracy}", row.loss, row.step);
+        line("Training loss", &text)?;
     }
     if let Some(row) = &outcome.eval {
-        line(
-            "Held-out loss",
-            &format!(
-                "{:.4}, token accuracy {:.1}%",
-                row.eval_loss,
-                100.0 * row.eval_mean_token_accuracy
-            ),
-        )?;
+        let accuracy = accuracy(row.eval_mean_token_accuracy);
+        line("Held-out loss", &format!("{:.4}{accuracy}", row.eval_loss))?;
+    }
+    if outcome.trainer != TrainerKind::Sft {
+        show_measures(outcome)?;
+        show_classes(&outcome.classes)?;
     }
     // A peak that was measured on one CPU is too rough for the summary, and stays in the log.
     if let Some(used) = outcome
@@ -64,7 +62,10 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
             line("  expected", &after.expected)?;
         }
     }
-    show_samples(&outcome.samples)?;
+    match outcome.trainer.has_reference() {
+        true => show_samples(&outcome.samples, &outcome.first_samples)?,
+        false => show_samples(&outcome.samples, &[])?,
+    }
     line(
         "Report",
         &outcome.output_dir.join(PAGE).display().to_string(),
@@ -79,6 +80,13 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
         ""
     };
     match outcome.output_dir.is_dir() && !outcome.was_finished {
+        true if outcome.trainer.has_score_head() => {
+            line("Saved", &folder.to_string())?;
+            line(
+                "Score a file",
+                &format!("ft generate {folder} --input FILE --output scores.csv"),
+            )
+        }
         true => {
             line(
                 "Saved",
@@ -94,6 +102,32 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
     }
 }
 
+/// Prints the trainer's own metrics: those of the held-out rows, or else of the last training row.
+fn show_measures(outcome: &Outcome) -> Result<()> {
+    let first = outcome.first_eval.as_ref();
+    let last = outcome.eval.as_ref().filter(|row| row.step > 0);
+    for measure in Measure::headlines() {
+        let show = |value: Option<f64>| value.map(|value| measure.show(value));
+        let [before, after] = [first, last].map(|row| show(row?.get(measure.name)));
+        let training = (outcome.train.as_ref()).and_then(|row| show(row.get(measure.name)));
+        let text = match (before, after, training) {
+            (Some(before), Some(after), _) => format!("{before} before, {after} after, held out"),
+            (None, Some(after), _) => format!("{after}, held out"),
+            (_, None, Some(training)) => format!("{training} in the last training steps"),
+            (_, None, None) => continue,
+        };
+        line(measure.title, &text)?;
+    }
+    Ok(())
+}
+
+fn show_classes(classes: &[ClassScore]) -> Result<()> {
+    match classes {
+        [] => Ok(()),
+        _ => print(format_args!("\n{}\n", table::classes(classes))),
+    }
+}
+
 pub(super) fn show_evaluation(evaluation: &Evaluation) -> Result<()> {
     let Evaluation {
         eval_loss,
@@ -101,6 +135,15 @@ pub(super) fn show_evaluation(evaluation: &Evaluation) -> Result<()> {
         targets,
         ..
     } = evaluation;
+    if !evaluation.metrics.is_empty() {
+        line("Loss", &format!("{eval_loss:.4} over {rows} rows"))?;
+        for measure in MEASURES {
+            if let Some(&value) = evaluation.metrics.get(&format!("eval_{}", measure.name)) {
+                line(measure.title, &measure.show(value))?;
+            }
+        }
+        return show_classes(&evaluation.classes);
+    }
     line(
         "Loss",
         &format!("{eval_loss:.4} over {targets} targets in {rows} rows"),
@@ -127,7 +170,7 @@ pub(super) fn show_generated(matches: Option<&ExactMatch>, samples: &[Sample]) -
         }
         if let Some(matrix) = &matches.confusion {
             line("Macro F1", &format!("{:.1}%", 100.0 * matrix.macro_f1()))?;
-            print(format_args!("\n{}\n", table::classes(matrix)))?;
+            show_classes(&matrix.scores())?;
         }
         if let Some(answer) = matches.first.first() {
             line("Sample prompt", &answer.prompt)?;
@@ -135,13 +178,17 @@ pub(super) fn show_generated(matches: Option<&ExactMatch>, samples: &[Sample]) -
             line("  expected", &answer.expected)?;
         }
     }
-    show_samples(samples)
+    show_samples(samples, &[])
 }
 
-fn show_samples(samples: &[Sample]) -> Result<()> {
+/// Prints each sample, after the text that `earlier` has for its prompt.
+fn show_samples(samples: &[Sample], earlier: &[Sample]) -> Result<()> {
     samples.iter().try_for_each(|sample| {
         line("Sample prompt", &sample.prompt)?;
-        line("  continued", &sample.text)
+        match earlier.iter().find(|it| it.prompt == sample.prompt) {
+            Some(before) => line("  before", &before.text).and(line("  after", &sample.text)),
+            None => line("  continued", &sample.text),
+        }
     })
 }
 

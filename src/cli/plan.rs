@@ -11,7 +11,10 @@ use super::{
     output::{print, print_json, print_labelled, print_styled},
     settings::SettingsArgs,
 };
-use crate::plan::{Forecast, Request};
+use crate::{
+    config::TrainerKind,
+    plan::{Forecast, Request},
+};
 use ft_runtime::backend::pjrt::AotReport;
 
 #[derive(clap::Args)]
@@ -50,7 +53,7 @@ impl Args {
         let forecast = Forecast::new(&settings, request)?;
         match self.json {
             true => print_json(&forecast),
-            false => show(&forecast),
+            false => show(&forecast, settings.trainer),
         }
     }
 }
@@ -59,7 +62,7 @@ fn size(bytes: usize) -> ByteSize {
     ByteSize(bytes as u64)
 }
 
-fn show(plan: &Forecast) -> Result<()> {
+fn show(plan: &Forecast, trainer: TrainerKind) -> Result<()> {
     let count = |n: usize| HumanCount(n as u64);
     let (all, trainable) = (count(plan.parameters), count(plan.trainable_parameters));
     let (longest, tokens) = (
@@ -114,6 +117,27 @@ fn show(plan: &Forecast) -> Result<()> {
             ),
         ),
     ];
+    if trainer != TrainerKind::Sft {
+        rows.insert(1, ("Trainer", trainer.to_string()));
+    }
+    if plan.shared_tokens_per_step > 0.0 {
+        let shared = count(plan.shared_tokens_per_step as usize);
+        rows.push((
+            "Shared prompts",
+            format!("{shared} of a step's tokens are not computed again"),
+        ));
+    }
+    rows.extend(plan.reference.as_ref().map(|pass| {
+        let when = match pass.is_precomputed {
+            true => "for each step's rows, once, before step 1",
+            false => "of each step",
+        };
+        let (flops, seconds) = (pass.flops, pass.estimated_time);
+        (
+            "Reference",
+            format!("{flops:.3e} operations and {seconds:.3} s {when}"),
+        )
+    }));
     let (memory, sent) = (plan.memory_per_device.parts, plan.collective_bytes_per_step);
     let mut sizes = |heading, text, parts: &[(&'static str, usize)]| {
         rows.push((heading, text));

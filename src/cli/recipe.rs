@@ -62,7 +62,7 @@ impl Args {
         if self.print {
             return print_data(settings.resolve()?.to_yaml()?);
         }
-        self.launch.run(&settings)
+        self.launch.run(&settings, None)
     }
 }
 

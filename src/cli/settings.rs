@@ -13,7 +13,7 @@ use ft_config::BadConfig;
 /// in any order among its flags.
 #[derive(clap::Args, Default)]
 pub(super) struct SettingsArgs {
-    /// A YAML file of settings, such as `trl sft` takes. May be repeated; later files override earlier ones
+    /// A YAML file of settings, such as TRL takes. May be repeated; later files override earlier ones
     #[arg(long, value_name = "FILE")]
     pub config: Vec<PathBuf>,
 

@@ -2,7 +2,7 @@
 
 use console::{Alignment, measure_text_width, pad_str};
 
-use crate::report::{ConfusionMatrix, escape_controls};
+use crate::report::{ClassScore, escape_controls};
 
 /// The widest cell. A longer one is cut short.
 const WIDEST_CELL: usize = 40;
@@ -44,14 +44,18 @@ pub(super) fn table(rows: &[Vec<String>]) -> String {
     Vec::from_iter(blocks.iter().map(block)).join("\n")
 }
 
-/// The scores of each class, and then the confusion matrix.
-pub(super) fn classes(matrix: &ConfusionMatrix) -> String {
+/// The scores of each class, and then the confusion matrix if they have one.
+pub(super) fn classes(classes: &[ClassScore]) -> String {
     let heading = ["Class", "Precision", "Recall", "F1", "Support"];
     let mut scores = vec![Vec::from(heading.map(String::from))];
-    let mut counts = vec![vec!["Expected \\ generated".to_owned()]];
+    let columns = classes.first().map_or(0, |class| class.generated.len());
+    let has_other = columns > classes.len();
+    let verb = if has_other { "generated" } else { "predicted" };
+    let mut counts = vec![vec![format!("Expected \\ {verb}")]];
     // Long names would make the matrix wide, so its columns then carry the numbers of its rows.
-    let is_numbered = matrix.classes.join("  ").len() > WIDEST_LINE / 2;
-    for (number, class) in (1..).zip(matrix.scores()) {
+    let names = Vec::from_iter(classes.iter().map(|class| class.answer.as_str()));
+    let is_numbered = names.join("  ").len() > WIDEST_LINE / 2;
+    for (number, class) in (1..).zip(classes) {
         let shares = [class.precision, class.recall, class.f1];
         let mut row = vec![class.answer.clone()];
         row.extend(shares.map(|share| format!("{:.1}%", 100.0 * share)));
@@ -60,14 +64,17 @@ pub(super) fn classes(matrix: &ConfusionMatrix) -> String {
 
         let [name, heading] = match is_numbered {
             true => [format!("{number:>2} {}", class.answer), number.to_string()],
-            false => [class.answer.clone(), class.answer],
+            false => [class.answer.clone(), class.answer.clone()],
         };
         counts[0].push(heading);
         let generated = class.generated.iter().map(ToString::to_string);
         counts.push([name].into_iter().chain(generated).collect());
     }
-    counts[0].push("(other)".into());
-    format!("{}\n{}", table(&scores), table(&counts))
+    counts[0].extend(has_other.then(|| "(other)".into()));
+    match columns {
+        0 => table(&scores),
+        _ => format!("{}\n{}", table(&scores), table(&counts)),
+    }
 }
 
 #[cfg(test)]

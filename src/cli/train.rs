@@ -1,4 +1,4 @@
-//! `ft train`.
+//! `ft train`, and the commands that fix its trainer, such as `ft dpo`.
 
 use std::num::NonZeroUsize;
 
@@ -11,7 +11,7 @@ use super::{
     ranks::{RankWork, show},
 };
 use crate::{
-    Settings, Sources,
+    Settings, Sources, TrainerKind,
     launch::{self, ClusterEnv, Nodes, kubernetes::JobOptions},
     load::check_config_at_hand,
 };
@@ -27,8 +27,8 @@ pub(super) struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
-        self.launch.run(&self.settings)
+    pub fn run(self, trainer: Option<TrainerKind>) -> Result<()> {
+        self.launch.run(&self.settings, trainer)
     }
 }
 
@@ -56,8 +56,9 @@ pub(super) struct LaunchArgs {
 }
 
 impl LaunchArgs {
-    pub fn run(&self, settings: &SettingsArgs) -> Result<()> {
+    pub fn run(&self, settings: &SettingsArgs, trainer: Option<TrainerKind>) -> Result<()> {
         let sources = Sources::for_devices(self.devices.map(NonZeroUsize::get));
+        let sources = trainer.into_iter().fold(sources, Sources::trainer);
         let (debug, settings) = (settings.debug, settings.resolve_over(sources)?);
         if self.dry_run {
             check_config_at_hand(&settings).map_err(BadConfig::mark)?;

@@ -86,6 +86,8 @@ impl Settings {
                 "{first}=true and {second}=true are two ways to quantise the same weights: keep one"
             );
         }
+        self.check_trainer()?;
+        self.check_metric()?;
         optimizer(self)?;
         self.schedule(1)?;
         self.answer_pattern()?;

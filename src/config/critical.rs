@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{KEYS, SaveStrategy, Settings};
+use super::{KEYS, SaveStrategy, Settings, per_trainer::among};
 
 /// The sections whose keys do not affect the result, except for those in [`WHEN_RANKED`] and
 /// [`WHEN_ANSWERS_RANK`].
@@ -29,7 +29,8 @@ const WHEN_4_BIT: &str = "bnb_4bit_quant_type use_bnb_nested_quant";
 /// Keys that are not compared directly. What they determine is compared instead: the run's length,
 /// the batch size and the tokens.
 const DERIVED: &str = "max_steps num_train_epochs per_device_train_batch_size \
-    gradient_accumulation_steps global_batch_size eval_packing template_date";
+    gradient_accumulation_steps global_batch_size eval_packing template_date \
+    precompute_ref_log_probs";
 /// Keys that say where the model and the data come from. They may change on resume if the weights
 /// and the tokens do not.
 const SOURCES: &str = "model_name_or_path model_revision dataset_name dataset_config \
@@ -37,10 +38,6 @@ const SOURCES: &str = "model_name_or_path model_revision dataset_name dataset_co
     dataset_text_field dataset_columns skip_bad_rows chat_template_path train_chat_markers \
     drop_unwritten_reasoning drop_unwritten_tools";
 const BATCH: &str = "per_device_train_batch_size × gradient_accumulation_steps";
-
-fn among(names: &str, name: &str) -> bool {
-    names.split_whitespace().any(|known| known == name)
-}
 
 /// The values of the settings that affect a run's result, by key. Checkpoints store them, so that
 /// resuming can refuse a change.
@@ -94,7 +91,12 @@ impl CriticalSettings {
                 )
             })
         };
-        now.0.iter().filter_map(change).collect()
+        let changed = now.0.iter().filter_map(change);
+        // Another trainer has other defaults, which are not changes that the user made.
+        match now.0.get_key_value("trainer").and_then(change) {
+            Some(trainer) => vec![trainer],
+            None => changed.collect(),
+        }
     }
 }
 
@@ -116,6 +118,8 @@ impl Settings {
         for key in KEYS.iter() {
             let counts = match among(WHEN_RANKED, key.name) {
                 true => ranking.is_some(),
+                false if !self.trainer.has_key(key.name) => false,
+                false if key.name == "pad_token" => self.trainer.has_score_head(),
                 false if among(WHEN_ANSWERS_RANK, key.name) => self.ranks_by_answers(),
                 false if among(WHEN_4_BIT, key.name) => self.load_in_4bit.get(),
                 false => !FREE_SECTIONS.contains(&key.section) && !among(DERIVED, key.name),
@@ -125,6 +129,10 @@ impl Settings {
             }
         }
         values.insert(BATCH.into(), self.batch_rows().into());
+        if self.loss_depends_on_batches() {
+            let rows = self.device_batch_size().into();
+            values.insert("per_device_train_batch_size".into(), rows);
+        }
         let metric = ranking.map(|(metric, rises)| {
             format!("the {} {metric}", if rises { "highest" } else { "lowest" })
         });

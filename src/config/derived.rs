@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use regex::Regex;
 
-use super::{Interval, Metric, RematPolicy, SaveStrategy, Settings};
+use super::{Interval, KtoLoss, Metric, RematPolicy, SaveStrategy, Settings, TrainerKind};
+use ft_data::{DataTask, TaskOptions};
 use ft_models::optim::Schedule;
 
 /// A run's position just after a step, which decides whether to log, evaluate or save.
@@ -117,10 +118,11 @@ impl Settings {
     /// Whether `metric_for_best_model` is a score of generated answers.
     pub fn ranks_by_answers(&self) -> bool {
         use Metric::{ExactMatch, MacroF1, VqaAccuracy};
-        matches!(
-            self.metric_for_best_model,
-            Some(ExactMatch | MacroF1 | VqaAccuracy)
-        )
+        self.trainer == TrainerKind::Sft
+            && matches!(
+                self.metric_for_best_model,
+                Some(ExactMatch | MacroF1 | VqaAccuracy)
+            )
     }
 
     /// Whether a checkpoint is due. A new best evaluation may ask for one as well.
@@ -139,8 +141,7 @@ impl Settings {
             || self.early_stopping_patience.is_some()
             || self.save_strategy == SaveStrategy::Best;
         let metric = (self.metric_for_best_model).or(is_needed.then_some(Metric::Loss))?;
-        let rises = !matches!(metric, Metric::Loss | Metric::Perplexity);
-        Some((metric, self.greater_is_better.unwrap_or(rises)))
+        Some((metric, self.greater_is_better.unwrap_or(metric.rises())))
     }
 
     /// Whether to write TensorBoard events.
@@ -177,8 +178,19 @@ impl Settings {
     pub fn data_config(&self) -> ft_data::DataConfig {
         ft_data::DataConfig {
             data: self.data.clone(),
-            task: Default::default(),
-            task_options: Default::default(),
+            task: match self.trainer {
+                TrainerKind::Sft => DataTask::LanguageModeling,
+                TrainerKind::Dpo => DataTask::Preference,
+                TrainerKind::Kto => DataTask::Unpaired,
+                TrainerKind::Reward => DataTask::Ranking,
+                TrainerKind::Classify => DataTask::Classification,
+            },
+            task_options: TaskOptions {
+                kl_batch_size: (self.kto_loss() == Some(KtoLoss::Kto))
+                    .then(|| self.device_batch_size()),
+                problem_type: self.problem_type,
+                pad_token: self.pad_token.clone(),
+            },
             seed: self.seed,
             train_batch_size: (self.global_batch_size).unwrap_or(self.per_device_train_batch_size),
             eval_batch_size: self.per_device_eval_batch_size,

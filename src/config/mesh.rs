@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::Settings;
+use super::{Settings, settings::UnscaledBatch};
 use ft_graph::Mesh;
 use ft_runtime::comm::{Timeouts, World};
 
@@ -86,8 +86,23 @@ impl Settings {
         Self {
             per_device_train_batch_size: self.global_batch_size.unwrap_or(rows),
             per_device_eval_batch_size: self.per_device_eval_batch_size.saturating_mul(replicas),
+            unscaled: UnscaledBatch(
+                Some(self.device_batch_size()),
+                Some(self.device_eval_batch_size()),
+            ),
             ..self.clone()
         }
+    }
+
+    /// The rows in one device's batch as the user gave them, even after [`Self::for_whole_job`].
+    /// With `global_batch_size`, a step is one such batch, however many devices share it.
+    pub fn device_batch_size(&self) -> usize {
+        (self.unscaled.0.or(self.global_batch_size)).unwrap_or(self.per_device_train_batch_size)
+    }
+
+    /// As [`Self::device_batch_size`], for evaluation.
+    pub fn device_eval_batch_size(&self) -> usize {
+        self.unscaled.1.unwrap_or(self.per_device_eval_batch_size)
     }
 
     /// How long a rank waits for the others before it fails.

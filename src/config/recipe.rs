@@ -43,6 +43,8 @@ impl Recipe {
     pub const ALL: &[Self] = &[
         recipe!("quickstart"),
         recipe!("vqa-quickstart"),
+        recipe!("dpo-quickstart"),
+        recipe!("classify-quickstart"),
         recipe!("gemma-lora"),
         recipe!("paligemma2", reads_environment),
         recipe!("gemma3-lm1b"),

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use serde_json::{Map, Value};
 
+use super::metric::Metric;
 use super::overrides::Overrides;
+use super::trainer::{FDivergence, LoraTask, TrainerKind};
 use ft_config::{
     key::{
         BELOW_ONE, COUNT, COUNT_OR_SHARE, COUNT_OR_UNSET, NOT_NEGATIVE, POSITIVE, SINGLE,
@@ -13,12 +15,48 @@ use ft_config::{
     },
     value::{Names, OrDefault, choice},
 };
-use ft_data::DataSettings;
+use ft_data::{DataSettings, ProblemType};
 use ft_runtime::device::BackendKind as Backend;
 
 keys! {
     /// Everything that decides a run, under TRL's names. [`Sources`](super::Sources) makes and checks one.
     pub struct Settings {
+        "Trainer" {
+            /// What to optimise: `sft`, `dpo`, `kto`, `reward` or `classify`. The commands `ft dpo` and so on set it. Some defaults depend on it.
+            trainer: TrainerKind = TrainerKind::Sft;
+            /// The loss. For SFT it is `nll`. DPO takes one or more of TRL's loss types, such as `ipo` or `[sigmoid, sft]`, and KTO takes `kto` or `apo_zero_unpaired`.
+            loss_type: Names = Names(vec!["nll".into()]);
+            /// The weight of each loss in `loss_type`. Unset, each is 1.
+            loss_weights: Vec<f64> = Vec::new();
+            /// The scale of the implicit rewards. A higher value keeps the model nearer to the reference model.
+            beta: f64 = 0.1, POSITIVE;
+            /// The probability that a pair's label is wrong, for the losses `robust`, `udpo`, `exo_pair`, `aot` and `aot_unpaired`.
+            label_smoothing: f64 = 0.0, BELOW_ONE;
+            /// The divergence from the reference model: `reverse_kl`, `forward_kl`, `js_divergence` or `alpha_divergence`.
+            f_divergence_type: FDivergence = FDivergence::ReverseKl;
+            /// The α of `alpha_divergence`.
+            f_alpha_divergence_coef: f64 = 0.5;
+            /// LD-DPO: the weight of the tokens by which one answer is longer than the other. Unset, they count in full.
+            ld_alpha: Option<f64> = None, UP_TO_ONE;
+            /// WPO: weigh each pair by the probability that the model gives to its answers.
+            use_weighting: bool = false;
+            /// The temperature of the `discopop` loss.
+            discopop_tau: f64 = 0.05, POSITIVE;
+            /// Compute the reference model's log-probabilities of all rows before step 1. A full fine-tune always does. It changes no result.
+            precompute_ref_log_probs: bool = false;
+            /// The weight of the desirable rows' loss.
+            desirable_weight: f64 = 1.0, NOT_NEGATIVE;
+            /// The weight of the undesirable rows' loss.
+            undesirable_weight: f64 = 1.0, NOT_NEGATIVE;
+            /// The weight of a penalty that keeps a pair's rewards centred on 0, such as 0.01.
+            center_rewards_coefficient: Option<f64> = None, NOT_NEGATIVE;
+            /// `single_label_classification`, `multi_label_classification` or `regression`. Unset, the labels decide.
+            problem_type: Option<ProblemType> = None;
+            /// Train without dropout, whatever `lora_dropout` is.
+            disable_dropout: bool = false;
+            /// The padding token that a reward model or a classifier is saved with. It scores the last token that is not this one. Unset, it is the model's. No batch is padded.
+            pad_token: Option<String> = None;
+        }
         "Model" {
             /// The model to train: a Hub id, a folder, a PEFT adapter to continue training, or `scratch:SHAPE` for random weights.
             model_name_or_path: String = String::new();
@@ -68,6 +106,8 @@ keys! {
             use_rslora: OrDefault<bool> = OrDefault::implied(false);
             /// Use DoRA, which also learns the length of each row of an adapted weight.
             use_dora: OrDefault<bool> = OrDefault::implied(false);
+            /// PEFT's task type. A reward model or a classifier always has `SEQ_CLS`, so that its score head is trained and saved.
+            lora_task_type: LoraTask = LoraTask::CausalLm;
         }
         "Models that read images" {
             /// Freeze the vision tower: it is not trained, gets no LoRA adapter, and needs no backward pass.
@@ -132,7 +172,7 @@ keys! {
             eval_delay: f64 = 0.0, NOT_NEGATIVE;
             /// Also evaluate before the first step.
             eval_on_start: bool = false;
-            /// The multiple to which `dataloader_drop_last` rounds the evaluation split. It has no other effect, since the loss weighs all tokens equally.
+            /// Rows in an evaluation batch, on each device. For SFT it is only the multiple to which `dataloader_drop_last` rounds the split. The other trainers average their metrics over such batches, as TRL does.
             per_device_eval_batch_size: usize = 8, COUNT;
             /// Before and after training, generate the held-out completions and print the fraction that match exactly.
             eval_exact_match: bool = false;
@@ -176,9 +216,9 @@ keys! {
             resume_relabelled: bool = false;
             /// Make the best checkpoint's weights the result, in place of the last step's.
             load_best_model_at_end: bool = false;
-            /// What makes a checkpoint the best: `loss`, `perplexity`, `mean_token_accuracy`, or one of `exact_match`, `macro_f1` and `vqa_accuracy`, for which each evaluation generates the held-out answers. Unset, `loss`.
+            /// What makes a checkpoint the best: `loss`, or another of the trainer's metrics, such as `rewards/accuracies` or `accuracy`. SFT has `perplexity`, `mean_token_accuracy`, and `exact_match`, `macro_f1` and `vqa_accuracy`, for which each evaluation generates the held-out answers. Unset, `loss`.
             metric_for_best_model: Option<Metric> = None;
-            /// Whether a higher `metric_for_best_model` is better. Unset, it is for all but `loss` and `perplexity`.
+            /// Whether a higher `metric_for_best_model` is better. Unset, it is for all but `loss`, `perplexity`, `mse`, `rmse` and `mae`.
             greater_is_better: Option<bool> = None;
             /// Stop after this many evaluations in a row that do not improve on the best.
             early_stopping_patience: Option<usize> = None, COUNT;
@@ -247,8 +287,14 @@ keys! {
         }
         /// The data keys, which in YAML sit beside the others.
         data: DataSettings;
+        /// What [`Settings::for_whole_job`] remembers. It has no keys.
+        unscaled: UnscaledBatch;
     }
 }
+
+/// The rows in one device's training and evaluation batches, from before the batch sizes were scaled to the whole job.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct UnscaledBatch(pub(super) Option<usize>, pub(super) Option<usize>);
 
 impl RematPolicy {
     /// Whether each FFN runs on a chunk of the tokens at a time.
@@ -351,24 +397,6 @@ choice! {
         Epoch = "epoch",
         /// Whenever the evaluation improves.
         Best = "best",
-    }
-}
-
-choice! {
-    /// A measure of the held-out rows, by which checkpoints are compared.
-    pub enum Metric {
-        /// The mean loss of a target.
-        Loss = "loss" | "eval_loss",
-        /// The exponential of the mean loss.
-        Perplexity = "perplexity" | "eval_perplexity",
-        /// The fraction of targets that the model ranks first.
-        TokenAccuracy = "mean_token_accuracy" | "eval_mean_token_accuracy",
-        /// The fraction of answers that the model generates rightly.
-        ExactMatch = "exact_match" | "eval_exact_match",
-        /// The mean F1 score of the expected answers, where they are few.
-        MacroF1 = "macro_f1" | "eval_macro_f1",
-        /// The mean accuracy of the answers to visual questions, by the VQA challenge's rules.
-        VqaAccuracy = "vqa_accuracy" | "eval_vqa_accuracy",
     }
 }
 

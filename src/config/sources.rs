@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::check::SCRATCH_KEYS;
 use super::extends::{self, Parent};
 use super::{
-    Recipe, Settings, args, distributed, is_known, overrides, supported_key, unknown, unsupported,
+    Recipe, Settings, TrainerKind, args, distributed, is_known, overrides, supported_key, unknown,
+    unsupported,
 };
 use ft_config::value::is_none;
 use ft_config::yaml;
@@ -22,6 +23,8 @@ const ALTERNATIVES: [[&str; 2]; 5] = [
     ["dataset_name", "datasets"],
     ["gradient_checkpointing", "remat_policy"],
 ];
+
+const TRAINER: &str = "trainer";
 
 /// The most keys in one source, which is several times the number that exist.
 const MAX_KEYS: usize = 1000;
@@ -55,6 +58,8 @@ pub struct Sources {
     parents: usize,
     /// The value of `--devices`, on which the meaning of an accelerate or FSDP config may depend.
     devices: Option<usize>,
+    /// The trainer that [`Self::trainer`] asked for.
+    trainer: Option<TrainerKind>,
 }
 
 #[derive(Clone)]
@@ -75,6 +80,14 @@ impl Sources {
         Self {
             devices,
             ..Self::default()
+        }
+    }
+
+    /// Fixes the trainer, as `ft dpo` and the like do. A source that names another is refused.
+    pub fn trainer(self, trainer: TrainerKind) -> Self {
+        Self {
+            trainer: Some(trainer),
+            ..self
         }
     }
 
@@ -233,6 +246,15 @@ impl Sources {
             self.entries
                 .retain(|entry| Some(&entry.origin) != self.recipe_split.as_ref());
         }
+        let trainer_in = |entries: &[SourceEntry]| -> Option<TrainerKind> {
+            let entry = entries.iter().rfind(|entry| entry.name == TRAINER)?;
+            entry.value.as_str()?.parse().ok()
+        };
+        if let Some((earlier, now)) = trainer_in(&self.entries).zip(trainer_in(&layer))
+            && earlier != now
+        {
+            self.entries.retain(|entry| now.inherits(&entry.name));
+        }
         for pair in ALTERNATIVES {
             if layer
                 .iter()
@@ -278,9 +300,21 @@ impl Sources {
         Ok(settings)
     }
 
-    /// Applies every entry to the defaults, checking each value by itself.
+    /// Applies every entry to the trainer's defaults, checking each value by itself.
     fn merged(&self) -> Result<Settings> {
-        let mut settings = Settings::default();
+        // A trainer that does not exist is reported alone, since every other key depends on it.
+        let mut chosen = Settings::for_trainer(self.trainer.unwrap_or_default());
+        for entry in self.entries.iter().filter(|it| it.name == TRAINER) {
+            entry.apply(&mut chosen)?;
+            if let Some(fixed) = self.trainer.filter(|&fixed| fixed != chosen.trainer) {
+                bail!(
+                    "{}: trainer={} contradicts `ft {fixed}`: remove it, or use `ft train`",
+                    entry.origin,
+                    chosen.trainer
+                );
+            }
+        }
+        let mut settings = Settings::for_trainer(chosen.trainer);
         let faults: Vec<String> = (self.entries.iter())
             .filter_map(|entry| entry.apply(&mut settings).err())
             .map(|fault| format!("{fault:#}"))
@@ -308,7 +342,7 @@ impl SourceEntry {
         let applied = match supported_key(name) {
             // TRL's own default for this path is null.
             Some(_) if name == "output_dir" && value.is_null() => Ok(()),
-            Some(key) => (key.set)(settings, value),
+            Some(key) => settings.set_for_trainer(key, value),
             None if is_known(name) => unsupported::check(name, value),
             None => bail!("{origin}: {}", unknown::explain(name)),
         };

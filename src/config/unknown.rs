@@ -32,6 +32,15 @@ const RENAMED: &[(&str, &str)] = &[
     ("peft_use_rslora", "use_rslora"),
     ("peft_use_dora", "use_dora"),
     ("freeze_multi_modal_projector", "freeze_projector"),
+    ("pref_beta rl_beta dpo_beta", "beta"),
+    ("pref_loss dpo_loss_type", "loss_type"),
+    ("dpo_label_smoothing", "label_smoothing"),
+    ("dpo_use_weighting", "use_weighting"),
+    ("kto_chosen_weight kto_desirable_weight", "desirable_weight"),
+    (
+        "kto_rejected_weight kto_undesirable_weight",
+        "undesirable_weight",
+    ),
     ("lr", "learning_rate"),
     ("lr_scheduler", "lr_scheduler_type"),
     ("optimizer", "optim"),
@@ -102,8 +111,29 @@ const ADVICE: &[(&str, &str)] = &[
     ),
     (
         "stage rl",
-        "`ft train` does supervised fine-tuning, so remove it if that is what it asks for",
+        "set `trainer` to sft, dpo, kto, reward or classify",
     ),
+    (
+        "rpo_alpha pref_ftx",
+        "mix in the loss `sft`, as in loss_type=[sigmoid,sft] loss_weights=[1,0.5]",
+    ),
+    (
+        "max_prompt_length max_completion_length",
+        "TRL too has dropped it; `max_length` limits a prompt and its answer together",
+    ),
+    (
+        "ref_model ref_model_name_or_path ref_adapter_name model_adapter_name",
+        "remove it; the reference model is the one that training starts from",
+    ),
+    (
+        "num_labels id2label label2id",
+        "remove it; the labels are read from the data",
+    ),
+    (
+        "text_column_names label_column_name",
+        "name the columns in `dataset_columns`, as in {text: review, label: stars}",
+    ),
+    ("do_regression", "set problem_type=regression"),
     ("pure_bf16", "set bf16=true; trained weights stay f32"),
     (
         "special_tokens",

@@ -19,7 +19,7 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
         "Loading and padding",
         "dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers \
          dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor \
-         dataset_num_proc length_column_name pad_to_multiple_of pad_token padding_free \
+         dataset_num_proc length_column_name pad_to_multiple_of padding_free \
          remove_unused_columns",
     ),
     (
@@ -51,7 +51,15 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
         "How PyTorch's FSDP holds 4-bit weights",
         "bnb_4bit_quant_storage",
     ),
-    ("Not read by `trl sft`", "do_eval do_predict do_train"),
+    (
+        "The reference model's batches, which the engine fits to memory",
+        "precompute_ref_batch_size",
+    ),
+    (
+        "Read only with `sync_ref_model`",
+        "ref_model_mixup_alpha ref_model_sync_steps",
+    ),
+    ("Not read by TRL's commands", "do_eval do_predict do_train"),
 ];
 
 /// Keys that would change the result and are not supported.
@@ -94,19 +102,14 @@ pub(super) const REFUSED: &[Refused] = {
             "Adapters go on the linear layers in `lora_target_modules`",
         ),
         refused(
-            "lora_task_type",
-            Words(&["CAUSAL_LM"]),
-            "Only causal language models are trained",
-        ),
-        refused(
             "optim_target_modules",
             Off,
             "Only GaLore and APOLLO read it, and they are not supported",
         ),
         refused(
-            "loss_type",
-            Words(&["nll", "chunked_nll"]),
-            "The loss is cross-entropy",
+            "sync_ref_model",
+            Off,
+            "The reference model never changes, so that no second model stays in memory",
         ),
         refused(
             "label_names",

@@ -1,11 +1,15 @@
-//! Counts answers by class, for as long as the expected answers look like the labels of a classifier.
+//! Counts a classifier's predictions by class, and generated answers for as long as the expected
+//! ones look like the labels of a classifier.
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::report::ConfusionMatrix;
+use crate::{
+    objectives::{ExampleSums, predicted_labels, targets},
+    report::{ClassScore, ConfusionMatrix},
+};
+use ft_data::{LabelMap, ProblemType};
 
-/// The most classes that a confusion matrix can show.
-const MOST_CLASSES: usize = 32;
+const MOST_CLASSES: usize = ConfusionMatrix::MOST_CLASSES;
 /// The most characters in the name of a class.
 const LONGEST_CLASS: usize = 80;
 
@@ -48,8 +52,35 @@ impl ClassCounter {
     }
 }
 
+/// Each class's scores, from a classifier's outputs for some examples. Other models have none.
+pub fn class_scores(labels: Option<&LabelMap>, examples: &[ExampleSums]) -> Vec<ClassScore> {
+    let Some(labels) = labels.filter(|it| it.problem_type != ProblemType::Regression) else {
+        return Vec::new();
+    };
+    let width = labels.names.len();
+    let has_matrix = labels.problem_type == ProblemType::SingleLabel && width <= MOST_CLASSES;
+    let mut matrix = vec![vec![0; if has_matrix { width } else { 0 }]; width];
+    let mut tallies = vec![[0; 3]; width];
+    for example in examples {
+        let predicted = predicted_labels(labels.problem_type, &example.sums);
+        for (class, target) in targets(&example.label, width).into_iter().enumerate() {
+            let (is_given, is_expected) = (predicted[class], target >= 0.5);
+            let counted = [is_given && is_expected, is_given, is_expected];
+            for (tally, is_counted) in tallies[class].iter_mut().zip(counted) {
+                *tally += usize::from(is_counted);
+            }
+            for (count, &is_given) in matrix[class].iter_mut().zip(&predicted) {
+                *count += usize::from(is_given && is_expected);
+            }
+        }
+    }
+    let classes = labels.names.iter().zip(tallies).zip(matrix);
+    (classes.map(|((name, tally), row)| ClassScore::new(name, tally, row))).collect()
+}
+
 #[cfg(test)]
 mod tests {
+    use ft_data::Label;
     use serde::Deserialize;
 
     use super::*;
@@ -86,6 +117,53 @@ mod tests {
                 assert_eq!(a, b);
             }
         }
+    }
+
+    fn scores_of(problem_type: ProblemType, rows: Vec<(Label, [f32; 2])>) -> Vec<ClassScore> {
+        let names = vec!["a".into(), "b".into()];
+        let example = |(label, sums): (Label, [f32; 2])| ExampleSums {
+            id: 0,
+            batch_row: 0,
+            label,
+            targets: 1,
+            sums: sums.into(),
+        };
+        let examples = Vec::from_iter(rows.into_iter().map(example));
+        class_scores(
+            Some(&LabelMap {
+                names,
+                problem_type,
+            }),
+            &examples,
+        )
+    }
+
+    #[test]
+    fn a_classifier_is_scored_by_its_highest_output_or_by_each_outputs_sign() {
+        let rows = [(0, [-1., -2.]), (0, [1., 2.]), (0, [1., 2.]), (1, [0., 3.])];
+        let rows = rows.map(|(class, scores)| (Label::Class(class), scores));
+        let [a, b] = &scores_of(ProblemType::SingleLabel, rows.into())[..] else {
+            panic!()
+        };
+        assert_eq!(
+            (a.precision, a.recall, a.f1, &a.generated[..]),
+            (1.0, 1.0 / 3.0, 0.5, &[1, 2][..])
+        );
+        assert_eq!(
+            (b.precision, b.recall, &b.generated[..]),
+            (1.0 / 3.0, 1.0, &[0, 1][..])
+        );
+
+        let rows = [([1., 1.], [2., -1.]), ([0., 1.], [1., 1.])];
+        let rows = rows.map(|(labels, scores)| (Label::Values(labels.into()), scores));
+        let [a, b] = &scores_of(ProblemType::MultiLabel, rows.into())[..] else {
+            panic!()
+        };
+        assert_eq!(
+            [a.precision, a.recall, b.precision, b.recall],
+            [0.5, 1.0, 1.0, 0.5]
+        );
+        assert!(a.generated.is_empty());
     }
 
     #[test]

@@ -4,29 +4,35 @@
 mod classes;
 mod exact_match;
 mod normal_form;
+mod reference;
 mod samples;
 mod split;
 mod stop_share;
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use serde::Serialize;
 use tempfile::TempDir;
 
+pub(crate) use classes::class_scores;
 pub use exact_match::{Answer, ExactMatch};
+pub(crate) use reference::ModelName;
 pub(crate) use samples::samples;
-pub(crate) use split::{rows_at_once, sum_over_split};
+pub(crate) use split::{evaluate_split, held_out_batches, rows_at_once, sum_over_split};
 pub(crate) use stop_share::WithStopShare;
 
 use crate::{
     checkpoint::PromptFormat,
-    config::Settings,
-    engine::{Engine, KvBudget},
+    config::{Settings, TrainerKind},
+    engine::{Engine, KvBudget, Scoring},
     load::{DataRanks, Loader, MemoryBudget, Purpose, classify_error, model_limits, open_model_on},
-    objectives::{MetricSums, Objective, Sft, TOKEN_ACCURACY},
-    report::{Sample, StopShare, counter, describe_devices},
+    objectives::{self, BatchSizes, MetricSums, Objective, Sft, TOKEN_ACCURACY},
+    report::{ClassScore, Sample, StopShare, counter, describe_devices, is_nan},
 };
 use ft_data::{Data, DataParallelShard, Dataset, Rows, Tokenizer};
 use ft_runtime::{backend::Backend, comm::World};
@@ -49,12 +55,21 @@ pub struct Evaluator {
 /// How well a model predicts some rows.
 #[derive(Clone, Debug, Serialize)]
 pub struct Evaluation {
-    /// The mean loss of a target.
+    /// The mean of the trainer's loss: over the targets for SFT, and otherwise over the rows.
     pub eval_loss: f64,
-    /// The exponential of `eval_loss`.
+    /// The exponential of `eval_loss`. It is NaN for all trainers but SFT.
+    #[serde(skip_serializing_if = "is_nan")]
     pub eval_perplexity: f64,
-    /// The share of targets that were the model's most likely token.
+    /// The share of targets that were the model's most likely token, or NaN if the trainer does
+    /// not measure it.
+    #[serde(skip_serializing_if = "is_nan")]
     pub eval_mean_token_accuracy: f64,
+    /// The trainer's own metrics, under their names in `metrics.jsonl`, such as `eval_accuracy`.
+    #[serde(flatten)]
+    pub metrics: BTreeMap<String, f64>,
+    /// A classifier's scores for each class.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub classes: Vec<ClassScore>,
     /// The number of rows that had a target.
     pub rows: u64,
     /// The number of tokens that the loss mask keeps.
@@ -62,20 +77,96 @@ pub struct Evaluation {
 }
 
 impl Evaluator {
-    /// Prepares the rows, then loads `model_name_or_path`. No new adapter is added to it.
+    /// Prepares the rows, then loads `model_name_or_path`. No new adapter is added to it. For DPO and
+    /// KTO, the reference model is the one that the model's run started from, or else an adapter's
+    /// base, or else the model itself.
     pub fn new(settings: Settings, rows: Rows) -> Result<Self> {
-        Self::on(settings, rows, World::alone())
+        Self::on(settings, rows, None, World::alone())
+    }
+
+    /// Like [`new`](Self::new), for DPO or KTO against the model in this folder or with this Hub id.
+    pub fn with_reference(settings: Settings, rows: Rows, reference: &str) -> Result<Self> {
+        Self::on(settings, rows, Some(reference.into()), World::alone())
     }
 
     /// Like [`new`](Self::new), for one rank of a job. Every rank must make the same calls, and only
     /// the leader gets the answers.
-    pub(crate) fn on(settings: Settings, rows: Rows, mut world: World) -> Result<Self> {
-        let settings = Settings {
+    pub(crate) fn on(
+        settings: Settings,
+        rows: Rows,
+        reference: Option<ModelName>,
+        mut world: World,
+    ) -> Result<Self> {
+        let mut settings = Settings {
             use_peft: false,
             ..with_mesh_for(settings, world.size())
         };
-        let backend = settings.open_backend(&mut world)?;
-        world.without_timeout(|| Self::load(settings, rows, backend, &world))
+        let trainer = settings.trainer;
+        ensure!(
+            reference.is_none() || trainer.has_reference(),
+            "trainer={trainer} has no reference model: remove --reference, or set trainer=dpo or trainer=kto"
+        );
+        if trainer != TrainerKind::Sft {
+            settings = settings.for_whole_job(settings.mesh(world.size())?.batch_group().size);
+        }
+        if !trainer.has_reference() {
+            return Self::open(settings, rows, &mut world);
+        }
+        let found = || world.without_timeout(|| ModelName::reference_of(&settings, &world));
+        let ModelName { name, revision } = reference.map_or_else(found, Ok)?;
+        log::info!("The reference model, {name}, scores the rows first");
+        let of_reference = Settings {
+            model_name_or_path: name.clone(),
+            model_revision: revision,
+            ..settings.clone()
+        };
+        let (fingerprint, log_probs) = (Self::open(of_reference, rows, &mut world))
+            .and_then(Self::into_log_probs)
+            .with_context(|| {
+                format!("cannot score the rows with the reference model {name} (--reference names another)")
+            })?;
+        let mut evaluator = Self::open(settings, rows, &mut world)?;
+        ensure!(
+            evaluator.data.counts().fingerprint == fingerprint,
+            "the reference model {name} makes other tokens of these rows: give --reference a model \
+             with the same tokenizer and chat template"
+        );
+        evaluator.engine.reference.log_probs = log_probs;
+        Ok(evaluator)
+    }
+
+    fn open(settings: Settings, rows: Rows, world: &mut World) -> Result<Self> {
+        let backend = settings.open_backend(world)?;
+        world.without_timeout(|| Self::load(settings, rows, backend, world))
+    }
+
+    /// The fingerprint of the rows' tokens, and each example's log-probability by its id. The model
+    /// is dropped, so that two are never in memory together.
+    fn into_log_probs(mut self) -> Result<(u64, HashMap<u64, f32>)> {
+        let (objective, scoring) = (self.objective(), self.scoring());
+        let engine = &mut self.engine;
+        engine.admit_length(self.data.longest_example())?;
+        let bar = leaders_counter(engine, "rows scored", self.data.rows());
+        for batch in held_out_batches(&self.data, scoring.sizes) {
+            let batch = engine.check_read(batch)?;
+            engine.cache_reference(&*objective, &batch.examples, scoring.budget)?;
+            bar.set_position(batch.next.row);
+        }
+        // A rank must not leave while another may still ask for its rows.
+        engine.world.barrier()?;
+        let log_probs = std::mem::take(&mut engine.reference.log_probs);
+        Ok((self.data.counts().fingerprint, log_probs))
+    }
+
+    fn objective(&self) -> Arc<dyn Objective> {
+        objectives::from_settings(&self.settings, &self.engine.model)
+    }
+
+    fn scoring(&self) -> Scoring {
+        Scoring {
+            budget: self.settings.micro_batch_tokens.unwrap_or(BUDGET),
+            sizes: BatchSizes::evaluation(&self.settings),
+        }
     }
 
     fn load(
@@ -87,7 +178,8 @@ impl Evaluator {
         let (mesh, scratch) = (settings.mesh_of(world)?, TempDir::new()?);
         let files = open_model_on(&settings, scratch.path(), world)?;
         let loader = Loader::on(mesh, &settings, &files, Purpose::Generation, &*backend)?;
-        let (tokenizer, additions) = Tokenizer::for_settings(&files, &settings.data)?;
+        loader.check_trainer(None)?;
+        let (tokenizer, additions) = crate::load::tokenizer(&settings, &files)?;
         let limits = model_limits(&loader.config, &additions);
         let (data, is_conversational) = Data::for_evaluation(
             DataRanks(world).if_several(),
@@ -97,6 +189,7 @@ impl Evaluator {
             rows,
         )
         .map_err(classify_error)?;
+        loader.check_trainer(data.labels())?;
         let prompt_format = PromptFormat::of_data(&data, is_conversational, &tokenizer)?;
         log::info!("Model: {}", settings.model_name_or_path);
         log::info!("Data: {}", data.counts());
@@ -125,20 +218,36 @@ impl Evaluator {
         })
     }
 
-    /// The loss and the token accuracy, in which every target has the same weight.
+    /// The trainer's loss and metrics. For SFT, every target has the same weight in them.
     pub fn evaluate(&mut self) -> Result<Evaluation> {
         let (sums, counts) = (self.sums()?, self.data.counts());
-        Ok(Evaluation {
+        let mut means = sums.means();
+        let mut evaluation = Evaluation {
             eval_loss: sums.mean_loss(),
-            eval_perplexity: sums.mean_loss().exp(),
-            eval_mean_token_accuracy: sums.means().remove(TOKEN_ACCURACY).unwrap_or(f64::NAN),
+            eval_perplexity: f64::NAN,
+            eval_mean_token_accuracy: means.remove(TOKEN_ACCURACY).unwrap_or(f64::NAN),
+            metrics: BTreeMap::new(),
+            classes: class_scores(self.engine.model.labels.as_ref(), &sums.examples),
             rows: counts.rows - counts.dropped.rows,
-            targets: sums.normalizer,
-        })
+            targets: counts.supervised_tokens as usize,
+        };
+        if self.settings.trainer == TrainerKind::Sft {
+            (evaluation.eval_perplexity, evaluation.targets) =
+                (sums.mean_loss().exp(), sums.normalizer);
+        } else {
+            let named = means
+                .into_iter()
+                .map(|(name, mean)| (format!("eval_{name}"), mean));
+            evaluation.metrics.extend(named);
+        }
+        Ok(evaluation)
     }
 
     /// How often the stop token ranks first at the end of a reply. Plain text without prompts has no replies.
     pub fn stop_share(&mut self) -> Result<Option<StopShare>> {
+        if self.settings.trainer != TrainerKind::Sft {
+            return Ok(None);
+        }
         Ok(WithStopShare::share(
             &self.sums()?,
             self.prompt_format,
@@ -151,6 +260,27 @@ impl Evaluator {
         if let Some(sums) = &self.sums {
             return Ok(sums.clone());
         }
+        self.engine.admit_length(self.data.longest_example())?;
+        let sums = match self.settings.trainer {
+            TrainerKind::Sft => self.sums_with_stop_share()?,
+            _ => {
+                let (objective, scoring) = (self.objective(), self.scoring());
+                let bar = leaders_counter(&self.engine, "rows scored", self.data.rows());
+                let count = |sums: &MetricSums| bar.inc(sums.normalizer as u64);
+                evaluate_split(&mut self.engine, &objective, &self.data, scoring, count)?
+            }
+        };
+        ensure!(
+            sums.loss.is_finite(),
+            "the loss is not finite: the weights of {} are damaged, or overflow",
+            self.settings.model_name_or_path
+        );
+        Ok(self.sums.insert(sums).clone())
+    }
+
+    /// SFT's sums, from a pass that also measures the stop share.
+    fn sums_with_stop_share(&mut self) -> Result<MetricSums> {
+        let budget = self.scoring().budget;
         let Self {
             settings,
             engine,
@@ -158,26 +288,18 @@ impl Evaluator {
             data,
             ..
         } = self;
-        let budget = settings.micro_batch_tokens.unwrap_or(BUDGET);
-        engine.admit_length(data.longest_example())?;
         let bar = leaders_counter(engine, "targets scored", data.counts().supervised_tokens);
         let sft = Sft {
             label_smoothing: settings.label_smoothing_factor as f32,
         };
-        let sums = sum_over_split(data, |examples| {
+        sum_over_split(data, |examples| {
             let examples = examples?;
             let objective = WithStopShare::on(&examples, sft, tokenizer, self.prompt_format)?;
             let objective: Arc<dyn Objective> = Arc::new(objective);
             let sums = engine.evaluate(&objective, &examples, budget)?;
             bar.inc(sums.normalizer as u64);
             Ok(sums)
-        })?;
-        ensure!(
-            sums.loss.is_finite(),
-            "the loss is not finite: the weights of {} are damaged, or overflow",
-            settings.model_name_or_path
-        );
-        Ok(self.sums.insert(sums).clone())
+        })
     }
 
     /// The model's text for each of `sample_prompts`.
@@ -192,6 +314,11 @@ impl Evaluator {
 
     /// Fails, saying why, unless each row has a prompt for the model to answer.
     pub fn check_prompts(&self) -> Result<()> {
+        let trainer = self.settings.trainer;
+        ensure!(
+            trainer == TrainerKind::Sft,
+            "trainer={trainer} has no expected answer to compare a generated one with"
+        );
         ExactMatch::check(&self.engine.world, &self.data)
     }
 

@@ -26,25 +26,36 @@ pub struct ClassScore {
     pub f1: f64,
     /// The number of rows that expected this answer.
     pub support: usize,
-    /// The class's row of [`ConfusionMatrix::counts`].
+    /// The class's row of [`ConfusionMatrix::counts`]. A classifier's has no column for other
+    /// answers, and is empty if rows have several labels or the classes are many.
     pub generated: Vec<usize>,
 }
 
+impl ClassScore {
+    /// The scores of a class that `support` rows expected, `given` rows got, and `right` rows did both.
+    pub(crate) fn new(answer: &str, [right, given, support]: [usize; 3], row: Vec<usize>) -> Self {
+        let ratio = |part: usize, whole: usize| part as f64 / whole.max(1) as f64;
+        Self {
+            answer: answer.into(),
+            precision: ratio(right, given),
+            recall: ratio(right, support),
+            f1: ratio(2 * right, given + support),
+            support,
+            generated: row,
+        }
+    }
+}
+
 impl ConfusionMatrix {
+    /// The most classes that a confusion matrix can show.
+    pub(crate) const MOST_CLASSES: usize = 32;
+
     /// The scores of each class.
     pub fn scores(&self) -> Vec<ClassScore> {
-        let ratio = |part: usize, whole: usize| part as f64 / whole.max(1) as f64;
         let score = |(index, (answer, row)): (usize, (&String, &Vec<usize>))| {
             let (right, support) = (row.get(index).copied().unwrap_or(0), row.iter().sum());
             let given = self.counts.iter().filter_map(|row| row.get(index)).sum();
-            ClassScore {
-                answer: answer.clone(),
-                precision: ratio(right, given),
-                recall: ratio(right, support),
-                f1: ratio(2 * right, given + support),
-                support,
-                generated: row.clone(),
-            }
+            ClassScore::new(answer, [right, given, support], row.clone())
         };
         let rows = self.classes.iter().zip(&self.counts);
         rows.enumerate().map(score).collect()

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{EvalRow, Metrics, MetricsLine, TrainRow};
+use super::{EvalRow, MEASURES, Metrics, MetricsLine, TrainRow};
 
 const MAX_POINTS: usize = 512;
 
@@ -19,6 +19,8 @@ pub struct History {
     pub(super) eval_loss: Curve,
     pub(super) eval_accuracy: Curve,
     pub(super) exact_match: Curve,
+    /// The training and the held-out curve of each of [`MEASURES`].
+    pub(super) measures: [[Curve; 2]; MEASURES.len()],
     /// The last training row.
     pub train: Option<TrainRow>,
     /// The last evaluation.
@@ -45,6 +47,7 @@ impl History {
                 self.learning_rate.add(step, row.learning_rate);
                 self.grad_norm.add(step, row.grad_norm);
                 self.speed.add(step, row.tokens_per_second);
+                self.add_measures(step, false, |name| row.metrics.get(name).copied());
                 self.train = Some(row);
             }
             MetricsLine::Eval(row) => {
@@ -54,7 +57,17 @@ impl History {
                 if let Some(share) = row.eval_exact_match {
                     self.exact_match.add(step, 100.0 * share);
                 }
+                self.add_measures(step, true, |name| row.get(name));
                 self.eval = Some(row);
+            }
+        }
+    }
+
+    fn add_measures(&mut self, step: usize, is_held_out: bool, get: impl Fn(&str) -> Option<f64>) {
+        for (measure, curves) in MEASURES.iter().zip(&mut self.measures) {
+            if let Some(value) = get(measure.name) {
+                let scale = if measure.is_share { 100.0 } else { 1.0 };
+                curves[usize::from(is_held_out)].add(step, scale * value);
             }
         }
     }

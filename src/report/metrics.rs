@@ -1,5 +1,6 @@
 //! `metrics.jsonl`: one JSON object on each line.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -22,8 +23,10 @@ pub struct TrainRow {
     pub grad_norm: f64,
     /// The last step's learning rate.
     pub learning_rate: f64,
-    /// The share of the steps' target tokens that had the highest logit.
-    #[serde(deserialize_with = "number_or_null")]
+    /// The share of the steps' target tokens that had the highest logit. It is NaN, and is not
+    /// written, if the trainer does not measure it.
+    #[serde(default = "nan", deserialize_with = "number_or_null")]
+    #[serde(skip_serializing_if = "is_nan")]
     pub mean_token_accuracy: f64,
     /// Input tokens since the start of the run, without padding.
     pub num_tokens: u64,
@@ -40,6 +43,16 @@ pub struct TrainRow {
     /// The seconds of a step that a rank waited for collectives, if the backend measures that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub collective_wait: Option<f64>,
+    /// The trainer's own metrics, under TRL's names, such as `rewards/margins`.
+    #[serde(flatten, deserialize_with = "numbers")]
+    pub metrics: BTreeMap<String, f64>,
+}
+
+impl TrainRow {
+    /// The value that `metrics.jsonl` has under this name, if it has a number there.
+    pub fn get(&self, name: &str) -> Option<f64> {
+        field(self, name)
+    }
 }
 
 /// An evaluation row of `metrics.jsonl`: one pass over the held-out rows.
@@ -49,24 +62,29 @@ pub struct EvalRow {
     pub step: usize,
     /// Passes over the training data before the evaluation.
     pub epoch: f64,
-    /// The mean loss per target token.
+    /// The mean of the trainer's loss: over the target tokens for SFT, and otherwise over the rows.
     #[serde(deserialize_with = "number_or_null")]
     pub eval_loss: f64,
-    /// The exponential of `eval_loss`.
-    #[serde(deserialize_with = "number_or_null")]
+    /// The exponential of `eval_loss`. It is NaN, and is not written, for all trainers but SFT.
+    #[serde(default = "nan", deserialize_with = "number_or_null")]
+    #[serde(skip_serializing_if = "is_nan")]
     pub eval_perplexity: f64,
-    /// The share of target tokens that had the highest logit.
-    #[serde(deserialize_with = "number_or_null")]
+    /// The share of target tokens that had the highest logit, or NaN as in [`TrainRow`].
+    #[serde(default = "nan", deserialize_with = "number_or_null")]
+    #[serde(skip_serializing_if = "is_nan")]
     pub eval_mean_token_accuracy: f64,
     /// The share of completions that the model generated exactly, where that was measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_exact_match: Option<f64>,
-    /// The mean F1 score of the classes, where the expected answers are few.
+    /// The mean F1 score of the classes, for a classifier or where the expected answers are few.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_macro_f1: Option<f64>,
     /// The mean VQA accuracy of the answers, where the rows are visual questions.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_vqa_accuracy: Option<f64>,
+    /// The trainer's own metrics, under TRL's names, such as `eval_rewards/margins`.
+    #[serde(flatten, deserialize_with = "numbers")]
+    pub metrics: BTreeMap<String, f64>,
 }
 
 impl EvalRow {
@@ -81,8 +99,43 @@ impl EvalRow {
             eval_exact_match: None,
             eval_macro_f1: None,
             eval_vqa_accuracy: None,
+            metrics: BTreeMap::new(),
         }
     }
+
+    /// The value of a metric, named without `eval_`, if the row has a number for it.
+    pub fn get(&self, name: &str) -> Option<f64> {
+        field(self, &format!("eval_{name}"))
+    }
+
+    /// Sets a metric, named without `eval_`.
+    pub(crate) fn set(&mut self, name: &str, value: f64) {
+        match name {
+            "mean_token_accuracy" => self.eval_mean_token_accuracy = value,
+            "macro_f1" => self.eval_macro_f1 = Some(value),
+            _ => drop(self.metrics.insert(format!("eval_{name}"), value)),
+        }
+    }
+}
+
+fn field(row: &impl Serialize, name: &str) -> Option<f64> {
+    serde_json::to_value(row).ok()?.get(name)?.as_f64()
+}
+
+fn nan() -> f64 {
+    f64::NAN
+}
+
+/// For serde, to leave out a metric that a trainer does not measure.
+pub fn is_nan(number: &f64) -> bool {
+    number.is_nan()
+}
+
+/// Reads a row's other fields, and keeps those that are numbers.
+fn numbers<'de, D: Deserializer<'de>>(json: D) -> Result<BTreeMap<String, f64>, D::Error> {
+    let fields = BTreeMap::<String, serde_json::Value>::deserialize(json)?;
+    let number = |(name, value): (_, serde_json::Value)| Some((name, value.as_f64()?));
+    Ok(fields.into_iter().filter_map(number).collect())
 }
 
 /// Reads `null` as NaN: JSON has no NaN or infinity, so serde writes both as `null`.
@@ -152,7 +205,7 @@ impl Metrics {
         Ok(rows(&folder.join(Self::FILE))?.map(|row| Ok(row?.0)))
     }
 
-    /// Appends a [`TrainRow`] or an [`EvalRow`], which may have further metrics after its fields.
+    /// Appends a [`TrainRow`] or an [`EvalRow`].
     pub fn add(&mut self, row: &impl Serialize) -> Result<()> {
         // One write for each row, so that whoever follows the file never sees half of one.
         let line = serde_json::to_string(row)? + "\n";

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use log::info;
 
-use super::{EvalRow, TrainRow};
+use super::{EvalRow, Measure, TrainRow};
 use ft_graph::Mesh;
 
 /// Without a terminal for the bar, a line is logged this often even if no row of metrics is due.
@@ -57,18 +57,25 @@ impl ProgressDisplay {
 
     /// Logs a training row.
     pub fn train(&mut self, row: &TrainRow) {
-        let status = format!(
-            "loss {}  grad norm {}  {}  lr {:.1e}",
-            figure(row.loss, 6),
-            figure(row.grad_norm, 5),
-            self.pace(row.tokens_per_second),
-            row.learning_rate,
-        );
-        self.say(row.step, &status);
+        let own = Measure::in_brief(|name| row.metrics.get(name).copied());
+        let pace = self.pace(row.tokens_per_second);
+        let norm = format!("grad norm {}", figure(row.grad_norm, 5));
+        // A long line loses its last fields, and the trainer's metrics and the pace matter most.
+        let middle = match own.is_empty() {
+            true => [norm, pace].join(GAP),
+            false => [own.join(GAP), pace, norm].join(GAP),
+        };
+        let (loss, rate) = (figure(row.loss, 6), row.learning_rate);
+        self.say(row.step, &format!("loss {loss}  {middle}  lr {rate:.1e}"));
     }
 
     /// Logs an evaluation row.
     pub fn eval(&mut self, row: &EvalRow) {
+        if !row.metrics.is_empty() {
+            let own = Measure::in_brief(|name| row.get(name)).join(GAP);
+            let status = format!("eval loss {}  {own}", figure(row.eval_loss, 6));
+            return self.say(row.step, &status);
+        }
         let status = format!(
             "eval loss {}  token accuracy {:.1}%  perplexity {}",
             figure(row.eval_loss, 6),

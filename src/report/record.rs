@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    CollectiveWait, ConfusionMatrix, Sample, StopShare, Times, Utilisation,
+    ClassScore, CollectiveWait, ConfusionMatrix, Sample, StopShare, Times, Utilisation,
     secrets::without_secrets,
 };
-use crate::config::Settings;
+use crate::config::{Settings, TrainerKind};
 use ft_data::Counts;
 use ft_hub::write_atomically;
 
@@ -37,6 +37,8 @@ pub struct RunRecord {
     pub samples: Vec<Comparison>,
     /// The latest scores of the held-out answers. In a finished run they are those of its result.
     pub answers: Option<AnswerScores>,
+    /// A classifier's latest scores for each class. In a finished run they are those of its result.
+    pub classes: Option<ClassResults>,
     /// How often the trained model stops, which is measured when the run finishes.
     pub stop_share: Option<StopShare>,
     pub times: Times,
@@ -57,6 +59,13 @@ pub struct AnswerScores {
     pub exact_match: f64,
     pub vqa_accuracy: Option<f64>,
     pub confusion: Option<ConfusionMatrix>,
+}
+
+/// How well the weights of one step find each class in the held-out rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClassResults {
+    pub step: usize,
+    pub scores: Vec<ClassScore>,
 }
 
 /// A setting's name and value, as the report shows it.
@@ -174,8 +183,11 @@ impl RecordedSetting {
                 &settings.to_yaml()?,
             ))?)
         };
-        let (mut own, defaults) = (values(settings)?, values(&Settings::default())?);
+        let mut own = values(settings)?;
+        let mut defaults = values(&Settings::for_trainer(settings.trainer))?;
+        defaults.insert("trainer".into(), TrainerKind::Sft.to_string().into());
         let keys = Settings::describe().flat_map(|(_, keys)| keys);
+        let keys = keys.filter(|key| settings.trainer.has_key(key.name));
         let settings = keys.map(|key| {
             // The YAML leaves out a default that was not given.
             let implied = key

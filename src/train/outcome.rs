@@ -9,10 +9,12 @@ use anyhow::{Result, anyhow};
 use candle_core::Tensor;
 
 use crate::{
+    config::TrainerKind,
     engine::Halt,
     eval::ExactMatch,
     report::{
-        CollectiveWait, EvalRow, Metrics, MetricsLine, Sample, StopShare, TrainRow, Utilisation,
+        ClassScore, CollectiveWait, EvalRow, Metrics, MetricsLine, RunRecord, Sample, StopShare,
+        TrainRow, Utilisation,
     },
 };
 use ft_config::BadConfig;
@@ -20,6 +22,8 @@ use ft_config::BadConfig;
 /// What a finished run returns. Of several ranks, only rank 0 has the tensors and the metrics.
 #[derive(Debug, Default)]
 pub struct Outcome {
+    /// The trainer that ran.
+    pub trainer: TrainerKind,
     /// The folder that PEFT or transformers can load, or its address in a bucket.
     pub output_dir: PathBuf,
     /// The number of steps taken, including those before a resume.
@@ -38,12 +42,18 @@ pub struct Outcome {
     pub train: Option<TrainRow>,
     /// The last evaluation, or with `load_best_model_at_end` the best.
     pub eval: Option<EvalRow>,
+    /// The evaluation before the first step, with `eval_on_start`.
+    pub first_eval: Option<EvalRow>,
+    /// A classifier's scores for each class, on the held-out rows.
+    pub classes: Vec<ClassScore>,
     /// The exact-match scores before and after training, with `eval_exact_match`.
     pub exact_match: Option<[ExactMatch; 2]>,
     /// How often the trained model stops at the end of a reply, if the data has replies.
     pub stop_share: Option<StopShare>,
     /// The trained model's text for each of `sample_prompts`.
     pub samples: Vec<Sample>,
+    /// The text for each of `sample_prompts` from before training, where the run recorded one.
+    pub first_samples: Vec<Sample>,
     /// The steps' model FLOPs utilisation, if the hardware's peak is known.
     pub utilisation: Option<Utilisation>,
     /// How long the steps waited for collectives, if there are several ranks and that is measured.
@@ -57,13 +67,24 @@ impl Outcome {
         for row in Metrics::read(folder)? {
             match row? {
                 MetricsLine::Train(row) => self.train = Some(row),
+                MetricsLine::Eval(row) if row.step == 0 => self.first_eval = Some(row),
                 MetricsLine::Eval(row) if best_step.is_none_or(|step| step == row.step) => {
                     self.eval = Some(row)
                 }
                 MetricsLine::Eval(_) => {}
             }
         }
+        self.eval = self.eval.take().or_else(|| self.first_eval.clone());
         Ok(())
+    }
+
+    /// Fills the fields that come from the run's record, which also covers the time before a resume.
+    pub(super) fn read_record(&mut self, record: &RunRecord) {
+        (self.utilisation, self.collective_wait) = (record.utilisation(), record.collective_wait);
+        let trained = record.classes.clone().filter(|it| it.step > 0);
+        self.classes = trained.map_or_else(Vec::new, |it| it.scores);
+        let before = record.samples.iter().filter_map(|it| it.before.clone());
+        self.first_samples = before.filter(|it| it.expected.is_none()).collect();
     }
 }
 

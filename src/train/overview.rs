@@ -5,8 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use indicatif::HumanCount;
 
+use super::balance::kto_advice;
 use crate::{
-    config::{Backend, RematPolicy, Settings},
+    config::{Backend, RematPolicy, Settings, TrainerKind},
     engine::measure_peak,
     load::Model,
     plan::{Chip, Plan},
@@ -52,6 +53,11 @@ impl Overview<'_> {
         log::info!("Training data: {}", data.train.counts());
         if let Some(eval) = &data.eval {
             log::info!("Held-out data: {}", eval.counts());
+        }
+        if settings.trainer == TrainerKind::Kto
+            && let Some(advice) = kto_advice(settings, &data.train.counts().classes)
+        {
+            log::warn!("{advice}");
         }
         let recomputing = if plan.remat == RematPolicy::None {
             ""

@@ -9,17 +9,14 @@ use std::{
 use anyhow::Result;
 use indicatif::HumanBytes;
 
-use super::{
-    overview::Overview,
-    rows::{MetricsRow, StepCost},
-};
+use super::{overview::Overview, rows::StepCost};
 use crate::{
     config::Settings,
-    engine::{Engine, Flops, Profile},
+    engine::{Engine, Profile, TrainerFlops},
     report::{
-        AnswerScores, CollectiveWait, EvalRow, History, Metrics, MetricsLine, PAGE,
-        ProgressDisplay, ReportedRun, RunPhase, RunRecord, Sample, SlowLinkCheck, StopShare,
-        TensorBoard, TrainRow, write_page,
+        AnswerScores, ClassResults, ClassScore, CollectiveWait, EvalRow, History, Metrics,
+        MetricsLine, PAGE, ProgressDisplay, ReportedRun, RunPhase, RunRecord, Sample,
+        SlowLinkCheck, StopShare, TensorBoard, TrainRow, write_page,
     },
 };
 
@@ -65,6 +62,7 @@ impl Reporter {
         // A damaged record is no reason not to train.
         let earlier = resumed.and_then(|_| RunRecord::read(run.folder).inspect_err(warn).ok()?);
         let nodes = run.model.mesh.ranks().div_ceil(devices_per_node);
+        let flops = TrainerFlops::of(run.settings, run.model)?;
         let record = run.record(earlier.unwrap_or_default())?;
         Ok(Self {
             folder: run.folder.into(),
@@ -73,7 +71,7 @@ impl Reporter {
             history,
             record,
             steps_done: run.steps_done,
-            flops_per_token: Flops::of(run.model)?.per_token_of(&run.data.train),
+            flops_per_token: flops.in_steps(flops.per_token_of(&run.data.train)),
             slow_links: (run.accelerator.as_ref())
                 .map(|_| SlowLinkCheck::new(devices_per_node, nodes)),
             board: None,
@@ -140,27 +138,26 @@ impl Reporter {
         self.progress.break_silence();
     }
 
-    pub fn on_log(&mut self, mut line: MetricsRow<TrainRow>) -> Result<()> {
-        let useful = self.flops_per_token * line.fields.tokens_per_second;
-        line.fields.mfu = self.record.peak_flops.map(|peak| useful / peak);
-        let (line, row) = (&line, &line.fields);
+    pub fn on_log(&mut self, mut row: TrainRow) -> Result<()> {
+        let useful = self.flops_per_token * row.tokens_per_second;
+        row.mfu = self.record.peak_flops.map(|peak| useful / peak);
+        let row = &row;
         self.progress.train(row);
-        self.metrics.add(line)?;
+        self.metrics.add(row)?;
         self.history.add(MetricsLine::Train(row.clone()));
         if self.times_logged.elapsed() >= TIMES_INTERVAL {
             self.log_times();
         }
         self.mark_stale();
-        self.on_board(|board| board.scalars(row.step, line))
+        self.on_board(|board| board.scalars(row.step, row))
     }
 
-    pub fn on_evaluate(&mut self, line: &MetricsRow<EvalRow>) -> Result<()> {
-        let row = &line.fields;
+    pub fn on_evaluate(&mut self, row: &EvalRow) -> Result<()> {
         self.progress.eval(row);
-        self.metrics.add(line)?;
+        self.metrics.add(row)?;
         self.history.add(MetricsLine::Eval(row.clone()));
         self.mark_stale();
-        self.on_board(|board| board.scalars(row.step, line))
+        self.on_board(|board| board.scalars(row.step, row))
     }
 
     /// Records the text that the model generated after `step`.
@@ -179,6 +176,11 @@ impl Reporter {
 
     pub fn on_answers(&mut self, scores: AnswerScores) {
         self.record.answers = Some(scores);
+    }
+
+    /// Records how well a classifier's weights of `step` find each class.
+    pub fn on_classes(&mut self, step: usize, scores: Vec<ClassScore>) {
+        self.record.classes = (!scores.is_empty()).then_some(ClassResults { step, scores });
     }
 
     pub fn on_stop_share(&mut self, share: Option<StopShare>) {

@@ -65,6 +65,7 @@ impl Trainer {
                     })?;
                 }
                 Ok(Outcome {
+                    trainer: settings.trainer,
                     output_dir: settings.output_dir,
                     steps,
                     was_finished: true,

@@ -31,7 +31,12 @@ pub struct Description {
 
 impl<S: Default> Key<S> {
     pub fn describe(&self) -> Description {
-        let default = match (self.get)(&S::default()) {
+        self.describe_in(&S::default())
+    }
+
+    /// The key, with its value in `defaults` as its default.
+    pub fn describe_in(&self, defaults: &S) -> Description {
+        let default = match (self.get)(defaults) {
             Value::String(text) => Some(text).filter(|text| !text.is_empty()),
             Value::Number(number) => Some(number.to_string()),
             Value::Bool(switch) => Some(switch.to_string()),

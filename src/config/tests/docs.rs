@@ -30,10 +30,11 @@ fn tables() -> String {
         text += &format!("\n### {section}\n\n| Key | Default | Meaning |\n|---|---|---|\n");
         for key in keys {
             text += &format!(
-                "| `{}` | {} | {} |\n",
+                "| `{}` | {} | {}{} |\n",
                 key.name,
                 code(key.default.as_deref()),
-                key.help
+                key.help,
+                Settings::trainer_notes(key.name).map_or(String::new(), |it| format!(" {it}"))
             );
         }
     }

@@ -2,6 +2,7 @@ mod composing;
 mod distributed;
 mod docs;
 mod reading;
+mod trainers;
 mod trl;
 
 use crate::bundled::builtin_dataset;

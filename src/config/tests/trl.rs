@@ -1,4 +1,4 @@
-//! Agreement with `trl sft`.
+//! Agreement with TRL's commands.
 
 use std::collections::HashSet;
 
@@ -10,13 +10,26 @@ fn trl_defaults() -> Map<String, Value> {
     serde_json::from_str(include_str!("../../../tests/fixtures/trl_settings.json")).unwrap()
 }
 
+/// Every key of a trainer's command in TRL, with its default. A classifier has those of
+/// transformers' `TrainingArguments`.
+fn defaults_of(trainer: TrainerKind) -> Map<String, Value> {
+    let all = include_str!("../../../tests/fixtures/trl_trainer_settings.json");
+    let own = serde_json::from_str::<Value>(all).unwrap()[trainer.to_string()].take();
+    let mut defaults = trl_defaults();
+    for name in own["lacks"].as_array().into_iter().flatten() {
+        defaults.remove(name.as_str().unwrap());
+    }
+    defaults.extend(own["sets"].as_object().cloned().unwrap_or_default());
+    defaults
+}
+
 #[test]
 fn every_key_of_trl_is_classified_once() {
     let mut known = HashSet::new();
     for name in known_names() {
         assert!(known.insert(name), "{name} is declared twice");
     }
-    let defaults = trl_defaults();
+    let defaults = Map::from_iter(TrainerKind::ALL.into_iter().flat_map(defaults_of));
     for name in defaults.keys() {
         assert!(known.contains(name.as_str()), "{name} is not classified");
     }
@@ -30,20 +43,34 @@ fn every_key_of_trl_is_classified_once() {
 
 #[test]
 fn the_defaults_are_those_of_trl() {
-    let config = Value::from(trl_defaults()).to_string();
-    let mut spelt_out = resolve(
-        &config.replace("\"model_name_or_path\":null,", ""),
-        &["dataset_name=data"],
-    )
-    .unwrap();
-    // The differences that the docs state.
-    assert!(!spelt_out.wants_tensorboard());
-    spelt_out.report_to = vec!["tensorboard".into()];
-    assert_eq!(spelt_out.dtype.take(), Some(Dtype::Float32));
-    assert_eq!(spelt_out.data.max_length.take(), Some(1024));
-    let ours = from_file("");
-    for key in KEYS.iter() {
-        assert_eq!((key.get)(&ours), (key.get)(&spelt_out), "{}", key.name);
+    for trainer in TrainerKind::ALL {
+        let mut defaults = defaults_of(trainer);
+        defaults.remove("model_name_or_path");
+        let choice = format!("trainer={trainer}");
+        let config = Value::from(defaults).to_string();
+        let mut spelt_out = resolve(&config, &["dataset_name=data", &choice]).unwrap();
+        // The differences that the docs state.
+        assert!(!spelt_out.wants_tensorboard());
+        spelt_out.report_to = vec!["tensorboard".into()];
+        assert_eq!(spelt_out.dtype.take(), Some(Dtype::Float32));
+        if trainer == TrainerKind::Classify {
+            assert_eq!(
+                (spelt_out.bf16.take(), spelt_out.logging_steps),
+                (Some(false), 500.0)
+            );
+            spelt_out.logging_steps = 10.0;
+        } else {
+            assert_eq!(spelt_out.data.max_length.take(), Some(1024));
+        }
+        let ours = from_words(&choice);
+        for key in KEYS.iter() {
+            assert_eq!(
+                (key.get)(&ours),
+                (key.get)(&spelt_out),
+                "{trainer}: {}",
+                key.name
+            );
+        }
     }
 }
 

@@ -4,7 +4,10 @@ use serde::Serialize;
 
 use super::axis::{ChartAxis, Scale, Tick, number};
 use super::run::ReportedRun;
-use crate::report::history::{Curve, History, Point};
+use crate::report::{
+    MEASURES,
+    history::{Curve, History, Point},
+};
 
 /// A curve with no more points than this has a dot at each.
 const FEW_POINTS: usize = 24;
@@ -12,56 +15,37 @@ const FEW_POINTS: usize = 24;
 /// A chart's title and y-axis, and which curves of a run it draws.
 struct ChartSpec {
     title: &'static str,
-    unit: &'static str,
     scale: Scale,
-    training: Option<fn(&History) -> &Curve>,
-    held_out: Option<fn(&History) -> &Curve>,
+    curves: Box<PickCurves>,
 }
 
-const CHARTS: [ChartSpec; 6] = [
-    ChartSpec {
-        title: "Loss",
-        unit: "",
-        scale: Scale::Fitted,
-        training: Some(|h| &h.loss),
-        held_out: Some(|h| &h.eval_loss),
-    },
-    ChartSpec {
-        title: "Token accuracy",
-        unit: "%",
-        scale: Scale::Percent,
-        training: Some(|h| &h.accuracy),
-        held_out: Some(|h| &h.eval_accuracy),
-    },
-    ChartSpec {
-        title: "Learning rate",
-        unit: "",
-        scale: Scale::FromZero,
-        training: Some(|h| &h.learning_rate),
-        held_out: None,
-    },
-    ChartSpec {
-        title: "Gradient norm",
-        unit: "",
-        scale: Scale::Fitted,
-        training: Some(|h| &h.grad_norm),
-        held_out: None,
-    },
-    ChartSpec {
-        title: "Tokens a second",
-        unit: "",
-        scale: Scale::FromZero,
-        training: Some(|h| &h.speed),
-        held_out: None,
-    },
-    ChartSpec {
-        title: "Exact match",
-        unit: "%",
-        scale: Scale::Percent,
-        training: None,
-        held_out: Some(|h| &h.exact_match),
-    },
-];
+/// Gives a run's training curve and its held-out one.
+type PickCurves = dyn Fn(&History) -> [Option<&Curve>; 2];
+
+/// Every chart that a page may have, in order. The trainer's own metrics follow the loss.
+fn specs() -> Vec<ChartSpec> {
+    use Scale::{Fitted, FromZero, Percent};
+    let mut specs = vec![
+        ChartSpec::new("Loss", Fitted, |h| [Some(&h.loss), Some(&h.eval_loss)]),
+        ChartSpec::new("Token accuracy", Percent, |h| {
+            [Some(&h.accuracy), Some(&h.eval_accuracy)]
+        }),
+        ChartSpec::new("Learning rate", FromZero, |h| {
+            [Some(&h.learning_rate), None]
+        }),
+        ChartSpec::new("Gradient norm", Fitted, |h| [Some(&h.grad_norm), None]),
+        ChartSpec::new("Tokens a second", FromZero, |h| [Some(&h.speed), None]),
+        ChartSpec::new("Exact match", Percent, |h| [None, Some(&h.exact_match)]),
+    ];
+    let own = MEASURES.iter().enumerate().map(|(index, measure)| {
+        let scale = if measure.is_share { Percent } else { Fitted };
+        ChartSpec::new(measure.title, scale, move |h| {
+            h.measures[index].each_ref().map(Some)
+        })
+    });
+    specs.splice(1..1, own);
+    specs
+}
 
 #[derive(Serialize)]
 pub struct Chart {
@@ -91,17 +75,30 @@ struct Polyline {
 pub fn charts(runs: &[ReportedRun]) -> Vec<Chart> {
     let last = runs.iter().map(|run| run.history.step()).max();
     let steps = ChartAxis::of_steps(last.unwrap_or(0) as f64);
-    let charts = CHARTS.iter().map(|spec| spec.chart(runs, &steps));
-    charts.flatten().collect()
+    let chart = |spec: ChartSpec| spec.chart(runs, &steps);
+    specs().into_iter().filter_map(chart).collect()
 }
 
 impl ChartSpec {
+    fn new(
+        title: &'static str,
+        scale: Scale,
+        curves: impl Fn(&History) -> [Option<&Curve>; 2] + 'static,
+    ) -> Self {
+        Self {
+            title,
+            scale,
+            curves: Box::new(curves),
+        }
+    }
+
     fn chart(&self, runs: &[ReportedRun], steps: &ChartAxis) -> Option<Chart> {
         let mut curves = Vec::new();
-        for (is_held_out, pick) in [(false, self.training), (true, self.held_out)] {
-            let Some(pick) = pick else { continue };
-            let picked = runs.iter().map(|run| pick(run.history)).enumerate();
-            curves.extend(picked.map(|(run, curve)| (run, is_held_out, curve)));
+        for is_held_out in [false, true] {
+            for (index, run) in runs.iter().enumerate() {
+                let curve = (self.curves)(run.history)[usize::from(is_held_out)];
+                curves.extend(curve.map(|curve| (index, is_held_out, curve)));
+            }
         }
         curves.retain(|(.., curve)| !curve.points.is_empty());
         let points = || curves.iter().flat_map(|(.., curve)| &curve.points);
@@ -126,7 +123,11 @@ impl ChartSpec {
         });
         Some(Chart {
             title: self.title,
-            unit: self.unit,
+            unit: if matches!(self.scale, Scale::Percent) {
+                "%"
+            } else {
+                ""
+            },
             lines: lines.collect(),
             is_logarithmic: values.is_logarithmic,
             steps: steps.ticks.clone(),

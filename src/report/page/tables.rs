@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::{axis::number, run::ReportedRun};
 use crate::report::{
-    AnswerScores, ClassScore, ConfusionMatrix, RecordedSetting, RunRecord, Sample, history::Curve,
-    record::Comparison, times::clock,
+    AnswerScores, ClassResults, ConfusionMatrix, MEASURES, RecordedSetting, RunRecord, Sample,
+    history::Curve, record::Comparison, times::clock,
 };
 
 /// One run's state and results.
@@ -16,8 +16,8 @@ pub struct RunSummary<'a> {
     step: usize,
     /// The headline figures. Every run has the same labels, so that the runs line up in a table.
     figures: Vec<Figure>,
-    /// The scores of each class, if the expected answers are few.
-    classes: Vec<ClassScore>,
+    /// The scores of each class, for a classifier or if the expected answers are few.
+    classes: Option<ClassResults>,
     /// Each phase's name, seconds and percentage.
     phases: Vec<(&'static str, f64, f64)>,
     utilisation: Option<String>,
@@ -64,7 +64,7 @@ impl<'a> RunSummary<'a> {
                 since(&history.exact_match, "%"),
             ),
         };
-        let figures = [
+        let mut figures = vec![
             (
                 "Training loss",
                 train.map(|row| number(row.loss)),
@@ -76,11 +76,6 @@ impl<'a> RunSummary<'a> {
                 since(&history.eval_loss, ""),
             ),
             ("Exact match", exact_match, exact_match_note),
-            (
-                "Macro F1",
-                confusion.map(ConfusionMatrix::macro_f1).map(percent),
-                None,
-            ),
             (
                 "VQA accuracy",
                 answers.and_then(|it| it.vqa_accuracy).map(percent),
@@ -112,16 +107,47 @@ impl<'a> RunSummary<'a> {
                 None,
             ),
         ];
+        // The held-out value is the headline, or else the last training row's.
+        let own = MEASURES.iter().zip(&history.measures);
+        let own = own.filter(|(measure, _)| measure.brief.is_some());
+        let own = own.map(|(measure, [training, held_out])| {
+            let unit = if measure.is_share { "%" } else { "" };
+            let (value, split, curve) = match eval.and_then(|row| row.get(measure.name)) {
+                Some(value) => (Some(value), "held-out", held_out),
+                None => (
+                    train.and_then(|row| row.get(measure.name)),
+                    "training",
+                    training,
+                ),
+            };
+            let show = |value| {
+                if measure.is_share {
+                    percent(value)
+                } else {
+                    number(value)
+                }
+            };
+            let note = since(curve, unit).map_or(split.into(), |it| format!("{split}, {it}"));
+            match confusion.filter(|_| measure.name == "macro_f1") {
+                Some(matrix) => (measure.title, Some(show(matrix.macro_f1())), None),
+                None => (measure.title, value.map(show), Some(note)),
+            }
+        });
+        figures.splice(3..3, own);
+        let of_answers = |(it, matrix): (&AnswerScores, &ConfusionMatrix)| ClassResults {
+            step: it.step,
+            scores: matrix.scores(),
+        };
         let phases = times
             .by_phase()
             .map(|(name, seconds)| (name, seconds, times.percent(seconds)));
         Self {
             record,
             step: history.step().max(record.steps_done),
-            figures: figures
+            figures: (figures.into_iter())
                 .map(|(label, value, note)| Figure { label, value, note })
-                .into(),
-            classes: confusion.map_or_else(Vec::new, ConfusionMatrix::scores),
+                .collect(),
+            classes: (answers.zip(confusion).map(of_answers)).or_else(|| record.classes.clone()),
             phases: phases.into_iter().filter(|_| times.total() > 0.0).collect(),
             utilisation: record.utilisation().map(|used| used.to_string()),
             collective_wait: record.collective_wait.map(|wait| wait.to_string()),

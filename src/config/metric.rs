@@ -1,0 +1,147 @@
+//! The metrics by which checkpoints can be compared, and the trainers that measure each.
+
+use anyhow::{Result, ensure};
+
+use super::{Settings, TrainerKind};
+use ft_config::value::choice;
+use ft_data::{LabelMap, ProblemType};
+
+choice! {
+    /// A measure of the held-out rows, by which checkpoints are compared.
+    pub enum Metric {
+        /// The trainer's mean loss.
+        Loss = "loss" | "eval_loss",
+        /// The exponential of the mean loss.
+        Perplexity = "perplexity" | "eval_perplexity",
+        /// The fraction of targets that the model ranks first.
+        TokenAccuracy = "mean_token_accuracy" | "eval_mean_token_accuracy",
+        /// The fraction of answers that the model generates rightly.
+        ExactMatch = "exact_match" | "eval_exact_match",
+        /// The mean F1 score of a classifier's labels, or of the expected answers where they are few.
+        MacroF1 = "macro_f1" | "eval_macro_f1" | "f1" | "eval_f1",
+        /// The mean accuracy of the answers to visual questions, by the VQA challenge's rules.
+        VqaAccuracy = "vqa_accuracy" | "eval_vqa_accuracy",
+        /// The fraction of pairs whose chosen answer has the higher implicit reward.
+        RewardAccuracy = "rewards/accuracies" | "eval_rewards/accuracies",
+        /// The mean implicit reward of the chosen answers, less that of the rejected ones.
+        RewardMargin = "rewards/margins" | "eval_rewards/margins",
+        /// The mean implicit reward of the chosen answers.
+        ChosenReward = "rewards/chosen" | "eval_rewards/chosen",
+        /// The mean implicit reward of the rejected answers.
+        RejectedReward = "rewards/rejected" | "eval_rewards/rejected",
+        /// The mean log-probability of a chosen answer.
+        ChosenLogProb = "logps/chosen" | "eval_logps/chosen",
+        /// The mean log-probability of a rejected answer.
+        RejectedLogProb = "logps/rejected" | "eval_logps/rejected",
+        /// The fraction of rows that a classifier labels rightly, or of pairs that a reward model orders rightly.
+        Accuracy = "accuracy" | "eval_accuracy",
+        /// A reward model's mean score of the chosen answers, less that of the rejected ones.
+        Margin = "margin" | "eval_margin",
+        /// The F1 score of a multi-label classifier's decisions, taken together.
+        MicroF1 = "micro_f1" | "eval_micro_f1",
+        /// The mean squared error.
+        Mse = "mse" | "eval_mse",
+        /// The root of the mean squared error.
+        Rmse = "rmse" | "eval_rmse",
+        /// The mean absolute error.
+        Mae = "mae" | "eval_mae",
+        /// The coefficient of determination.
+        R2 = "r2" | "eval_r2",
+        /// Pearson's correlation of the predictions with the labels.
+        Pearson = "pearson" | "eval_pearson",
+    }
+}
+
+impl Metric {
+    /// Whether a higher value is better, unless `greater_is_better` says otherwise.
+    pub fn rises(self) -> bool {
+        use Metric::{Loss, Mae, Mse, Perplexity, Rmse};
+        !matches!(self, Loss | Perplexity | Mse | Rmse | Mae)
+    }
+
+    /// What the held-out rows must have for the metric to be measured.
+    pub(crate) fn needs(self) -> &'static str {
+        use Metric::*;
+        match self {
+            MacroF1 => "a few short answers that repeat, as classes do",
+            VqaAccuracy => "the columns `question` and `answers`",
+            Accuracy => "classes for labels",
+            MicroF1 => "lists of labels",
+            Mse | Rmse | Mae | R2 | Pearson => "varying numbers for labels, as in regression",
+            RewardAccuracy | RewardMargin | ChosenReward | RejectedReward | ChosenLogProb
+            | RejectedLogProb | Margin => "both chosen and rejected answers",
+            Loss | Perplexity | TokenAccuracy | ExactMatch => "prompts and answers",
+        }
+    }
+
+    /// The metrics that a trainer can measure.
+    pub fn of(trainer: TrainerKind) -> &'static [Self] {
+        use Metric::*;
+        match trainer {
+            TrainerKind::Sft => &[
+                Loss,
+                Perplexity,
+                TokenAccuracy,
+                ExactMatch,
+                MacroF1,
+                VqaAccuracy,
+            ],
+            TrainerKind::Dpo => &[
+                Loss,
+                RewardAccuracy,
+                RewardMargin,
+                ChosenReward,
+                RejectedReward,
+                ChosenLogProb,
+                RejectedLogProb,
+                TokenAccuracy,
+            ],
+            TrainerKind::Kto => &[
+                Loss,
+                RewardMargin,
+                ChosenReward,
+                RejectedReward,
+                ChosenLogProb,
+                RejectedLogProb,
+            ],
+            TrainerKind::Reward => &[Loss, Accuracy, Margin],
+            TrainerKind::Classify => &[
+                Loss, Accuracy, MacroF1, MicroF1, Mse, Rmse, Mae, R2, Pearson,
+            ],
+        }
+    }
+}
+
+impl Settings {
+    /// Refuses a `metric_for_best_model` that the trainer does not measure.
+    pub(super) fn check_metric(&self) -> Result<()> {
+        self.check_metric_among(
+            Metric::of(self.trainer),
+            &format!("trainer={}", self.trainer),
+        )
+    }
+
+    /// Refuses a `metric_for_best_model` that a classifier with these labels does not have.
+    pub(crate) fn check_metric_for(&self, labels: Option<&LabelMap>) -> Result<()> {
+        use Metric::*;
+        let Some(LabelMap { problem_type, .. }) = labels else {
+            return Ok(());
+        };
+        let own: &[Metric] = match problem_type {
+            ProblemType::SingleLabel => &[Loss, Accuracy, MacroF1],
+            ProblemType::MultiLabel => &[Loss, Accuracy, MacroF1, MicroF1],
+            ProblemType::Regression => &[Loss, Mse, Rmse, Mae, R2, Pearson],
+        };
+        self.check_metric_among(own, &format!("problem_type={problem_type}"))
+    }
+
+    fn check_metric_among(&self, own: &[Metric], setting: &str) -> Result<()> {
+        let metric = self.metric_for_best_model.unwrap_or(Metric::Loss);
+        ensure!(
+            own.contains(&metric),
+            "metric_for_best_model={metric} is not measured with {setting}: use one of {}",
+            Vec::from_iter(own.iter().map(Metric::to_string)).join(", ")
+        );
+        Ok(())
+    }
+}

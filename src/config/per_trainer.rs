@@ -1,0 +1,289 @@
+//! What depends on the trainer: the defaults, the keys that it takes, and the losses that it has.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::Value;
+
+use super::Settings;
+use super::trainer::TrainerKind::{self, Classify, Dpo, Kto, Reward, Sft};
+use super::trainer::{DpoLoss, FDivergence, KtoLoss, LoraTask};
+use ft_config::key::Key;
+use ft_config::value::{Names, SettingValue, is_none};
+use ft_data::Sampling;
+
+/// The keys that only some trainers have. Any value is refused for the others, because it shows
+/// that a config was written for another trainer.
+const OWN_KEYS: &[(&str, &[TrainerKind])] = &[
+    ("loss_type", &[Sft, Dpo, Kto]),
+    ("disable_dropout", &[Dpo, Kto, Reward, Classify]),
+    ("beta precompute_ref_log_probs", &[Dpo, Kto]),
+    (
+        "loss_weights label_smoothing f_divergence_type f_alpha_divergence_coef ld_alpha \
+         use_weighting discopop_tau",
+        &[Dpo],
+    ),
+    ("desirable_weight undesirable_weight", &[Kto]),
+    ("center_rewards_coefficient", &[Reward]),
+    ("problem_type", &[Classify]),
+];
+
+/// The features that only some trainers have, with the reason. The others accept them turned off.
+const FEATURES: &[(&str, &[TrainerKind], &str)] = &[
+    (
+        "packing eval_packing token_stream",
+        &[Sft],
+        "Each row is kept whole, and no batch is padded",
+    ),
+    (
+        "assistant_only_loss",
+        &[Sft],
+        "The trainer decides which tokens count",
+    ),
+    (
+        "label_smoothing_factor",
+        &[Sft, Classify],
+        "It smooths a cross-entropy loss, and DPO's own key is `label_smoothing`",
+    ),
+    (
+        "eval_exact_match",
+        &[Sft],
+        "The held-out rows have no single answer to generate",
+    ),
+    (
+        "sample_prompts",
+        &[Sft, Dpo, Kto],
+        "A model with a score head generates no text",
+    ),
+];
+
+/// The values of `loss_type` for SFT, which both mean cross-entropy.
+const SFT_LOSSES: &[&str] = &["nll", "chunked_nll"];
+
+/// Whether `name` is one of the space-separated `names`.
+pub(super) fn among(names: &str, name: &str) -> bool {
+    names.split_whitespace().any(|known| known == name)
+}
+
+fn either(trainers: &[TrainerKind]) -> String {
+    let names = Vec::from_iter(trainers.iter().map(|it| format!("trainer={it}")));
+    names.join(" or ")
+}
+
+impl TrainerKind {
+    /// The trainers that have the key `name`.
+    pub(crate) fn with_key(name: &str) -> &'static [Self] {
+        let own = OWN_KEYS.iter().find(|(names, _)| among(names, name));
+        own.map_or(&Self::ALL, |(_, trainers)| trainers)
+    }
+
+    /// Whether the key `name` is one of this trainer's.
+    pub fn has_key(self, name: &str) -> bool {
+        Self::with_key(name).contains(&self)
+    }
+
+    /// Whether a key stays in effect when a later source changes the trainer to this one.
+    pub(super) fn inherits(self, name: &str) -> bool {
+        self.has_key(name)
+            && self.lacked_feature(name).is_none()
+            && !among("loss_type lora_task_type metric_for_best_model", name)
+    }
+
+    /// If this trainer lacks the feature that `name` turns on, the trainers that have it and why.
+    fn lacked_feature(self, name: &str) -> Option<(&'static [Self], &'static str)> {
+        let &(_, trainers, reason) = FEATURES.iter().find(|(names, ..)| among(names, name))?;
+        (!trainers.contains(&self)).then_some((trainers, reason))
+    }
+
+    /// The values of `loss_type` that this trainer takes, with its default first.
+    pub fn losses(self) -> &'static [&'static str] {
+        match self {
+            Sft => SFT_LOSSES,
+            Dpo => DpoLoss::CHOICES,
+            Kto => KtoLoss::CHOICES,
+            Reward | Classify => &[],
+        }
+    }
+}
+
+impl Settings {
+    /// The defaults of a trainer, which are those of TRL's config for it. A classifier's are those
+    /// of transformers' `Trainer`.
+    pub fn for_trainer(trainer: TrainerKind) -> Self {
+        let mut settings = Self {
+            trainer,
+            loss_type: Names(Vec::from_iter(
+                trainer.losses().first().map(|&it| it.into()),
+            )),
+            disable_dropout: matches!(trainer, Dpo | Kto | Reward),
+            ..Self::default()
+        };
+        match trainer {
+            Sft => {}
+            Dpo | Kto => settings.learning_rate = 1e-6,
+            Reward => settings.learning_rate = 1e-4,
+            Classify => settings.learning_rate = 5e-5,
+        }
+        if trainer == Kto {
+            settings.data.train_sampling_strategy = Sampling::Sequential;
+        }
+        if trainer.has_score_head() {
+            settings.lora_task_type = LoraTask::SequenceClassification;
+        }
+        settings
+    }
+
+    /// Sets a key, unless the trainer does not have it or does not have that value.
+    pub(super) fn set_for_trainer(&mut self, key: &Key<Self>, value: &Value) -> Result<()> {
+        let (trainer, name) = (self.trainer, key.name);
+        let is_unset = is_none(value);
+        if !trainer.has_key(name) {
+            ensure!(
+                is_unset,
+                "is a setting of {}, and this run has trainer={trainer}: remove it, or change the trainer",
+                either(TrainerKind::with_key(name))
+            );
+        }
+        // TRL's configs leave these null to mean the default.
+        if is_unset && (!trainer.has_key(name) || among("loss_type lora_task_type", name)) {
+            return Ok(());
+        }
+        (key.set)(self, value)?;
+        if let Some((trainers, reason)) = trainer.lacked_feature(name) {
+            let set = (key.get)(self);
+            ensure!(
+                set == false || set == (key.get)(&Self::default()),
+                "is not supported with trainer={trainer}, only with {}. {reason}. Remove this setting",
+                either(trainers)
+            );
+        }
+        match name {
+            "loss_type" => self.check_loss_names()?,
+            "completion_only_loss" => ensure!(
+                trainer == Sft || self.data.completion_only_loss != Some(false),
+                "`false` is not supported with trainer={trainer}, which has no loss on prompts. Remove this setting"
+            ),
+            // With CAUSAL_LM, PEFT would neither train the new score head nor save it.
+            "lora_task_type" if trainer.has_score_head() => {
+                self.lora_task_type = LoraTask::SequenceClassification;
+            }
+            "lora_task_type" => ensure!(
+                self.lora_task_type == LoraTask::CausalLm,
+                "`SEQ_CLS` is not supported with trainer={trainer}: remove it, or set {}",
+                either(&[Reward, Classify])
+            ),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn check_loss_names(&mut self) -> Result<()> {
+        let trainer = self.trainer;
+        for name in &mut self.loss_type.0 {
+            *name = name.to_lowercase();
+            let has_it = |trainer: &TrainerKind| trainer.losses().contains(&name.as_str());
+            if !has_it(&trainer) {
+                let other = TrainerKind::ALL.into_iter().find(has_it);
+                bail!(
+                    "`{name}` is not supported with trainer={trainer}: use one of {}{}",
+                    trainer.losses().join(", "),
+                    other.map_or(String::new(), |it| format!(", or set trainer={it}"))
+                );
+            }
+        }
+        ensure!(!self.loss_type.is_empty(), "needs a value");
+        ensure!(
+            trainer == Dpo || self.loss_type.len() == 1,
+            "takes one value with trainer={trainer}, since only DPO mixes losses"
+        );
+        if trainer == Sft {
+            self.loss_type = Self::default().loss_type;
+        }
+        Ok(())
+    }
+
+    /// DPO's losses, each with its weight. It is empty for any other trainer.
+    pub fn dpo_losses(&self) -> Vec<(DpoLoss, f64)> {
+        let losses = self.loss_type.iter().filter_map(|name| name.parse().ok());
+        let weights = self.loss_weights.iter().copied();
+        losses.zip(weights.chain(std::iter::repeat(1.0))).collect()
+    }
+
+    /// KTO's loss, or `None` for any other trainer.
+    pub fn kto_loss(&self) -> Option<KtoLoss> {
+        self.loss_type.first()?.parse().ok()
+    }
+
+    /// Whether the loss relates the rows of one device's batch to each other, so that the result
+    /// depends on how a step is divided into batches.
+    pub(super) fn loss_depends_on_batches(&self) -> bool {
+        use DpoLoss::{Aot, AotUnpaired};
+        let relates = |(loss, _)| matches!(loss, Aot | AotUnpaired | DpoLoss::Sft);
+        self.kto_loss() == Some(KtoLoss::Kto) || self.dpo_losses().into_iter().any(relates)
+    }
+
+    /// Refuses the combinations of a trainer's keys for which its loss is undefined or teaches
+    /// nothing.
+    pub(super) fn check_trainer(&self) -> Result<()> {
+        match self.trainer {
+            Dpo => self.check_dpo(),
+            Kto => self.check_kto(),
+            Sft | Reward | Classify => Ok(()),
+        }
+    }
+
+    fn check_dpo(&self) -> Result<()> {
+        use DpoLoss::*;
+        let (weights, losses) = (self.loss_weights.len(), self.loss_type.len());
+        ensure!(
+            weights == 0 || weights == losses,
+            "`loss_weights` has {weights} values and `loss_type` has {losses}: give one weight for each loss"
+        );
+        ensure!(
+            self.dpo_losses().iter().any(|&(_, weight)| weight != 0.0),
+            "every one of `loss_weights` is 0, which trains nothing: raise one"
+        );
+        let (divergence, smoothing) = (self.f_divergence_type, self.label_smoothing);
+        for (loss, _) in self.dpo_losses() {
+            let sorts = matches!(loss, Aot | AotUnpaired);
+            let uses_each_reward = matches!(loss, NcaPair | BcoPair | SppoHard | ApoZero | ApoDown);
+            ensure!(
+                divergence == FDivergence::ReverseKl || !(sorts || uses_each_reward),
+                "f_divergence_type={divergence} needs a loss on the difference of a pair's rewards, \
+                 which loss_type={loss} is not: remove one of them"
+            );
+            ensure!(
+                !(self.use_weighting && sorts),
+                "use_weighting=true weighs each pair, and loss_type={loss} sorts the pairs apart: remove one of them"
+            );
+            ensure!(
+                !matches!(loss, Robust | Udpo) || smoothing < 0.5,
+                "with loss_type={loss}, label_smoothing={smoothing} is the probability that a label is wrong: set it below 0.5"
+            );
+            ensure!(
+                loss != ExoPair || smoothing > 0.0,
+                "loss_type=exo_pair needs `label_smoothing` above 0: its paper uses 1e-3"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_kto(&self) -> Result<()> {
+        ensure!(
+            self.desirable_weight + self.undesirable_weight > 0.0,
+            "`desirable_weight` and `undesirable_weight` are both 0, which trains nothing: raise one"
+        );
+        if self.kto_loss() != Some(KtoLoss::Kto) {
+            return Ok(());
+        }
+        ensure!(
+            self.data.train_sampling_strategy == Sampling::Sequential,
+            "loss_type=kto pairs each prompt with its neighbour's answer, so it needs \
+             train_sampling_strategy=sequential: remove the setting, or set loss_type=apo_zero_unpaired"
+        );
+        ensure!(
+            (self.global_batch_size).unwrap_or(self.per_device_train_batch_size) > 1,
+            "loss_type=kto estimates the KL divergence from the other rows of a batch, and the batch \
+             has one row: raise `per_device_train_batch_size`, which takes no more memory"
+        );
+        Ok(())
+    }
+}
