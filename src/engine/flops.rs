@@ -50,6 +50,11 @@ impl Flops {
             remat: RematPolicy::None,
             position: StepPosition::ONLY,
         };
+        Self::of_task(model, task)
+    }
+
+    /// As [`Self::of`], for any task whose objective is SFT's.
+    pub(super) fn of_task(model: &Model, task: Task) -> Result<Self> {
         let vision = (model.decoder.config.vision.clone()).filter(|_| model.most_image_tokens > 0);
         let image_tokens = vision.as_ref().map_or(0, VisionConfig::fewest_tokens);
         let tokens = image_tokens.max(1);

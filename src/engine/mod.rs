@@ -2,21 +2,30 @@
 //! that training, evaluation and generation share.
 
 mod adapter;
+mod batch_shape;
 pub mod context;
 mod executor;
-mod flops;
+pub mod flops;
 mod halt;
 mod kv_budget;
 pub mod local_batch;
 pub mod micro_batch;
+pub mod packed_tokens;
+pub mod packing;
 mod profile;
 pub mod programs;
+mod reference;
+mod scoring;
 pub mod sharded_state;
 pub mod streaming;
 mod trace;
+mod trainer_flops;
 
 pub use executor::Engine;
-pub use flops::{Flops, inner_dim, measure_peak};
+pub use flops::{inner_dim, measure_peak};
 pub use halt::Halt;
 pub use kv_budget::{BLOCK_ROWS, KvBudget, KvCost, held_out_rows_at_once};
 pub use profile::Profile;
+pub use trainer_flops::{PassFlops, TrainerFlops};
+pub use reference::ReferenceKind;
+pub use scoring::Scoring;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::{Device, Tensor};
 
 use super::{request::check_prompt, runner::find_damage};
-use crate::engine::{Engine, micro_batch::PackedTokens, programs::Task};
+use crate::engine::{Engine, packed_tokens::PackedTokens, programs::Task};
 use ft_data::Prompt;
 
 /// The logits that follow each of a sequence's tokens. Every rank must call it with the same sequence.

@@ -19,7 +19,8 @@ use super::{
 };
 use crate::engine::{
     Engine,
-    micro_batch::{BatchShape, PackedTokens},
+    micro_batch::BatchShape,
+    packed_tokens::PackedTokens,
     programs::{SampleShape, Task},
 };
 use ft_graph::Feeds;

@@ -144,18 +144,22 @@ fn outcome(
     (loss, gradients, text.unwrap())
 }
 
-/// `FT_TEST_FAMILIES` gives `all` the tiny models, or some of their names, in place of the sample.
-#[test]
-#[ignore = "needs g++"]
-fn an_emulated_gpu_trains_and_generates_as_the_cpu_does() {
-    let choice = std::env::var("FT_TEST_FAMILIES").unwrap_or("gemma4,phi3,qwen3_5".into());
+/// The tiny models that `FT_TEST_FAMILIES` names, or else those of the `sample`. Either may be `all`.
+pub fn families(sample: &str) -> BTreeSet<String> {
+    let choice = std::env::var("FT_TEST_FAMILIES").unwrap_or(sample.into());
     let folders = fs::read_dir(fixture("")).unwrap().map(Result::unwrap);
     let models = folders.filter(|it| it.path().join("config.json").exists());
     let names = models.map(|it| it.file_name().into_string().unwrap());
     let is_chosen = |name: &String| choice == "all" || choice.split(',').any(|it| it == name);
     let families = BTreeSet::from_iter(names.filter(is_chosen));
     assert!(!families.is_empty(), "FT_TEST_FAMILIES names no family");
-    for family in &families {
+    families
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn an_emulated_gpu_trains_and_generates_as_the_cpu_does() {
+    for family in &families("gemma4,phi3,qwen3_5") {
         let (loss, gradients, text) = outcome(family, Box::new(one_thread()));
         let on_gpu = outcome(family, Box::new(Gpu::new(Emulator::new(90), 0)));
         assert!((on_gpu.0 - loss).abs() < 1e-5, "{family}'s loss");

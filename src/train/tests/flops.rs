@@ -1,5 +1,5 @@
 use super::{adapter, fixture, learner};
-use crate::engine::Flops;
+use crate::engine::flops::Flops;
 
 #[test]
 fn full_tuning_takes_six_operations_for_each_weight_and_token() {

@@ -15,6 +15,7 @@ use crate::{
     engine::{
         local_batch::split,
         micro_batch::BatchShape,
+        packing::Packing,
         programs::{Task, graph},
         sharded_state::FsdpWeights,
     },
@@ -48,6 +49,7 @@ pub fn model(config: &Value, method: Method, frozen_parts: &[ModelPart]) -> Mode
     };
     let config = DecoderConfig::from_json(config).unwrap();
     Model {
+        labels: None,
         most_image_tokens: config.vision.as_ref().map_or(0, |it| it.usual_tokens()),
         decoder: Decoder::freezing(config, &method, precision.frozen, frozen_parts),
         method,
@@ -161,7 +163,7 @@ fn a_plan_counts_the_tower_and_its_micro_batches_hold_whole_examples() {
         let model = model(&imaged(family), lora(0.0), frozen);
         let (room, backend) = (MemoryBudget::new(&settings).unwrap(), one_thread());
         let plan = room
-            .plan(&settings, &model, &backend, 270, 16 * 270)
+            .plan(&settings, &model, &backend, crate::plan::Lengths { example: 270, group: 270, step: 16 * 270 })
             .unwrap();
         (
             BatchShape::largest(&model, plan.micro_batch_tokens),
@@ -232,6 +234,7 @@ fn a_frozen_weight_has_no_gradient_and_a_trained_one_is_summed_in_place() {
 #[test]
 fn micro_batches_hold_each_example_once_within_the_budget() {
     let mut random = ChaCha8Rng::seed_from_u64(0);
+    let config = DecoderConfig::from_json(&super::case::Case::of("llama").config).unwrap();
     for _ in 0..300 {
         let (count, longest) = (random.random_range(0..40), random.random_range(1..300));
         let examples: Vec<Example> = (0..count)
@@ -239,10 +242,12 @@ fn micro_batches_hold_each_example_once_within_the_budget() {
             .collect();
         let budget = random.random_range(longest..4 * longest) as usize;
         let groups = split(
+            Packing::of(&config, &Sft::default()),
             &Sft::default().groups(&examples),
             BatchShape::new(budget, 0),
             0,
         );
+        let groups = Vec::from_iter(groups.iter().map(|groups| groups.concat()));
         let bucket = |tokens| ft_runtime::backend::Buckets::FINE.round(tokens);
         let mut ids: Vec<u64> = groups.iter().flatten().map(|example| example.id).collect();
         ids.sort_unstable();

@@ -97,7 +97,8 @@ pub struct Pass {
     pub adapter: bool,
     /// The KV cache that attention reads and updates, in generation.
     pub kv_cache: Option<KvCache>,
-    /// With a KV cache, the length of [`feed::KEY_ROWS`].
+    /// With a KV cache, the length of [`feed::KEY_ROWS`]. Otherwise the number of tokens, with a
+    /// shared prefix counted once for each example that has it.
     pub keys: usize,
     /// Whether each FFN runs on a chunk of the rows at a time, so that its wide activations are small.
     pub chunks_ffn: bool,
