@@ -29,7 +29,7 @@ pub fn compile(
     name: &str,
     devices: usize,
     (model, plan): (&Model, &Plan),
-    step: Vec<StepProgram>,
+    [step, forward_only]: [Vec<StepProgram>; 2],
 ) -> Result<AotReport> {
     let (name, slices) = (topology(name)?.0.name, model.mesh.ranks() / devices);
     // On one device, every micro-batch runs the same program.
@@ -63,7 +63,10 @@ pub fn compile(
     if !gathered_weights(model, plan.fsdp).is_empty() {
         graphs.push(("gather", gather_graph(model, plan.fsdp)?));
     }
-    graphs.extend(step.into_iter().skip(repeats).map(|it| (it.name, it.graph)));
+    let programs = forward_only
+        .into_iter()
+        .chain(step.into_iter().skip(repeats));
+    graphs.extend(programs.map(|it| (it.name, it.graph)));
     compile_ahead(
         &settings.device().pjrt,
         CompileTarget {

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{hardware::Chip, search::StepProgram};
 use crate::engine::inner_dim;
-use ft_graph::{Graph, Phase, ProcessGroup, passes::overlapped_transfers};
+use ft_graph::{Graph, Mesh, Phase, ProcessGroup, passes::overlapped_transfers};
 
 /// The share of its nominal peak that an accelerator is assumed to reach while it computes.
 const ACCELERATOR_SHARE: f64 = 0.55;
@@ -35,23 +35,26 @@ struct Transfer {
     is_overlapped: bool,
 }
 
-fn transfers(step: &[StepProgram]) -> impl Iterator<Item = Transfer> {
-    step.iter().flat_map(|StepProgram { graph, runs, .. }| {
-        let nodes = graph.nodes.iter().zip(overlapped_transfers(graph));
-        nodes.filter_map(move |(node, is_overlapped)| {
-            let collective = node.collective()?;
-            Some(Transfer {
-                bytes: runs.saturating_mul(collective.bytes_sent(graph.shape(node.inputs[0]))),
-                group: collective.group,
-                is_overlapped,
+fn transfers<'a>(
+    step: impl IntoIterator<Item = &'a StepProgram>,
+) -> impl Iterator<Item = Transfer> {
+    step.into_iter()
+        .flat_map(|StepProgram { graph, runs, .. }| {
+            let nodes = graph.nodes.iter().zip(overlapped_transfers(graph));
+            nodes.filter_map(move |(node, is_overlapped)| {
+                let collective = node.collective()?;
+                Some(Transfer {
+                    bytes: runs.saturating_mul(collective.bytes_sent(graph.shape(node.inputs[0]))),
+                    group: collective.group,
+                    is_overlapped,
+                })
             })
         })
-    })
 }
 
 impl Traffic {
-    pub(super) fn of(step: &[StepProgram]) -> Self {
-        let (mut traffic, mesh) = (Self::default(), step[0].graph.mesh);
+    pub(super) fn of<'a>(mesh: Mesh, step: impl IntoIterator<Item = &'a StepProgram>) -> Self {
+        let mut traffic = Self::default();
         for Transfer {
             bytes,
             group,

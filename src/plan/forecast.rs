@@ -6,15 +6,15 @@ use serde::Serialize;
 use super::{
     aot,
     cost::Traffic,
+    lengths::Lengths,
     planner::Planner,
     remedies::{Remedy, remedies},
-    search::step_tokens,
     target::{Request, Target},
     workload::Workload,
 };
 use crate::{
     config::Settings,
-    engine::{Flops, sharded_state::FsdpWeights},
+    engine::{TrainerFlops, sharded_state::FsdpWeights},
     load::{Memory, MemoryBudget, model_config, open_config},
 };
 use ft_graph::{Mesh, passes::StepPosition};
@@ -37,6 +37,8 @@ pub struct Forecast {
     pub longest_example: usize,
     pub rows_per_step: usize,
     pub tokens_per_step: f64,
+    /// The part of those tokens that is not computed, since a pair's two answers share their prompt.
+    pub shared_tokens_per_step: f64,
     pub micro_batch_tokens: usize,
     /// The micro-batches that each device runs in a step.
     pub micro_batches_per_step: usize,
@@ -44,8 +46,11 @@ pub struct Forecast {
     /// Under FSDP, whether each gathered weight is freed after use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reshard_after_forward: Option<bool>,
-    /// The model FLOPs of all devices, forward and backward, without recomputation.
+    /// The model FLOPs of all devices, forward and backward, without recomputation. They include the
+    /// forward-only passes that a step makes.
     pub flops_per_step: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reference: Option<ReferencePass>,
     pub memory_per_device: MemoryWithTotal,
     /// The most bytes that the run may take on a device.
     pub memory_limit: usize,
@@ -67,6 +72,15 @@ pub struct Forecast {
     /// Says what the figures are for, when the settings' backend cannot run on this machine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
+}
+
+/// What the reference model of DPO or KTO costs for the rows of one step.
+#[derive(Debug, Serialize)]
+pub struct ReferencePass {
+    /// Whether each row is scored once before the first step. Otherwise every step includes the pass.
+    pub is_precomputed: bool,
+    pub flops: f64,
+    pub estimated_time: f64,
 }
 
 /// Memory by category, with its sum.
@@ -109,31 +123,53 @@ impl Forecast {
         let replicas = mesh.batch_group().size;
         let job = settings.for_whole_job(replicas);
         let rows_per_step = job.batch_rows();
-        let rank_tokens = (rows_per_step.div_ceil(replicas) as f64 * workload.tokens)
-            .min(step_tokens(&job, mesh, workload.longest) as f64);
+        let lengths = Lengths::new(&job, &model, [workload.longest, workload.longest_row]);
+        let computed = workload.tokens - workload.shared_tokens;
+        let rank_tokens =
+            (rows_per_step.div_ceil(replicas) as f64 * computed).min(lengths.step as f64);
         let filled_tokens = match workload.data {
             Some(_) => plan.micro_batch_tokens,
-            None => plan.micro_batch_tokens / workload.longest * workload.longest,
+            None => plan.micro_batch_tokens / lengths.group * lengths.group,
         };
         let micro_batches = ((rank_tokens / filled_tokens as f64).ceil() as usize).max(1);
         let step = plan.step(settings, &model, micro_batches)?;
-        let (program, traffic) = (
-            plan.graph(settings, &model, StepPosition::ONLY)?,
-            Traffic::of(&step),
-        );
+        let program = plan.graph(settings, &model, StepPosition::ONLY)?;
 
-        let flops_per_step = rows_per_step as f64 * workload.flops(&Flops::of(&model)?);
+        let counter = TrainerFlops::of(settings, &model)?;
+        let flops = workload.flops(&counter).times(rows_per_step as f64);
+        let (flops_per_step, speed) = (counter.in_steps(flops), target.speed(settings, &model)?);
         let device_flops = flops_per_step / mesh.ranks() as f64;
-        let step_time = target
-            .speed(settings, &model)?
-            .step_time(device_flops, &step);
+        let time =
+            |flops: f64, programs: &[_]| speed.step_time(flops / mesh.ranks() as f64, programs);
+        // KTO's pass for its KL estimate is like the reference model's, and doubles that one's rows.
+        let kl_passes = usize::from(flops.kl > 0.0);
+        let forward = |passes: usize| {
+            anyhow::Ok(Vec::from_iter(plan.reference(
+                settings,
+                &model,
+                passes * micro_batches,
+            )?))
+        };
+        let reference = forward(1 + kl_passes)?;
+        let reference = (!reference.is_empty()).then(|| ReferencePass {
+            is_precomputed: counter.precomputes_reference,
+            flops: flops.reference,
+            estimated_time: time(flops.reference, &reference),
+        });
+        let forward =
+            forward(kl_passes + (1 + kl_passes) * usize::from(!counter.precomputes_reference))?;
+        let mut step_time = time(flops.training, &step);
+        if !forward.is_empty() {
+            step_time += time(flops_per_step - flops.training, &forward);
+        }
+        let traffic = Traffic::of(mesh, step.iter().chain(&forward));
         let compile = |name| {
             aot::compile(
                 settings,
                 name,
                 target.devices_per_node,
                 (&model, &plan),
-                step,
+                [step, forward],
             )
         };
         let compiled = compile_for.map(compile).transpose()?;
@@ -154,6 +190,7 @@ impl Forecast {
             longest_example: workload.longest,
             rows_per_step,
             tokens_per_step: (rows_per_step as f64 * workload.tokens).round(),
+            shared_tokens_per_step: (rows_per_step as f64 * workload.shared_tokens).round(),
             micro_batch_tokens: plan.micro_batch_tokens,
             micro_batches_per_step: micro_batches,
             remat_policy: plan.remat.to_string(),
@@ -161,6 +198,7 @@ impl Forecast {
                 .has_fsdp()
                 .then_some(plan.fsdp == FsdpWeights::Resharded),
             flops_per_step,
+            reference,
             memory_per_device: MemoryWithTotal {
                 parts: plan.memory,
                 total: plan.memory.total(),

@@ -7,6 +7,7 @@ mod aot;
 mod cost;
 mod forecast;
 mod hardware;
+mod lengths;
 mod planner;
 mod remedies;
 mod search;
@@ -15,5 +16,6 @@ mod workload;
 
 pub use forecast::Forecast;
 pub use hardware::Chip;
-pub use search::{Plan, longest_example, step_tokens};
+pub use lengths::{Lengths, longest};
+pub use search::Plan;
 pub use target::Request;

@@ -2,10 +2,7 @@
 
 use anyhow::Result;
 
-use super::{
-    search::{Lengths, Plan, step_tokens},
-    workload::Workload,
-};
+use super::{lengths::Lengths, search::Plan, workload::Workload};
 use crate::{
     config::Settings,
     load::{Loader, MemoryBudget, Model, Purpose},
@@ -36,16 +33,14 @@ impl Planner<'_> {
             loader = loader.for_tokenizer(tokenizer, additions);
         }
         let model = loader
+            .with_labels((self.workload.data.as_ref()).and_then(|data| data.labels.as_ref()))
             .with_images(
                 self.workload.train_on_images(),
                 self.workload.image_tokens.min(longest),
             )
             .model()?;
         let job = settings.for_whole_job(mesh.batch_group().size);
-        let lengths = Lengths {
-            example: longest,
-            step: step_tokens(&job, mesh, longest),
-        };
+        let lengths = Lengths::new(&job, &model, [longest, self.workload.longest_row]);
         let plan = (self.budget).best(settings, &model, self.backend, lengths)?;
         Ok((model, plan))
     }

@@ -2,10 +2,11 @@
 
 use anyhow::{Result, anyhow};
 
+use super::lengths::{Lengths, group_size};
 use crate::{
     config::{RematPolicy, Settings, optimizer_step},
     engine::{
-        KvBudget, KvCost, held_out_rows_at_once,
+        KvBudget, KvCost, ReferenceKind, held_out_rows_at_once,
         micro_batch::BatchShape,
         programs::{self, Task},
         sharded_state::{self, FsdpWeights},
@@ -14,8 +15,7 @@ use crate::{
     objectives,
 };
 use ft_config::BadConfig;
-use ft_data::{Data, Dataset, PACKED_WIDTH};
-use ft_graph::{Graph, Mesh, Shape, passes::StepPosition};
+use ft_graph::{Graph, Shape, passes::StepPosition};
 use ft_runtime::backend::{Backend, Native};
 
 /// Tokens in a micro-batch on a CPU, fastest first. Its matmuls gain nothing from more than 1,024 rows.
@@ -52,27 +52,37 @@ pub(super) struct StepProgram {
     pub runs: usize,
 }
 
-/// The most tokens that a rank has in one example, and in a step.
-#[derive(Clone, Copy)]
-pub(super) struct Lengths {
-    pub example: usize,
-    pub step: usize,
-}
-
-/// The tokens of the longest example in either split.
-pub fn longest_example(data: &Data) -> usize {
-    let splits = [&data.train].into_iter().chain(&data.eval);
-    splits.map(Dataset::longest_example).fold(1, usize::max)
-}
-
-/// The most tokens that a rank has in a step, given the settings of the whole job.
-pub fn step_tokens(job: &Settings, mesh: Mesh, longest_example: usize) -> usize {
-    let packed = (job.data.max_length).unwrap_or(PACKED_WIDTH);
-    let row = longest_example.max(if job.data.packing { packed } else { 0 });
-    (job.batch_rows().div_ceil(mesh.batch_group().size)).saturating_mul(row)
-}
-
 impl Plan {
+    /// The shape of the largest micro-batch that trains.
+    pub fn largest_shape(&self, settings: &Settings, model: &Model) -> BatchShape {
+        BatchShape::largest_bucket(model, self.micro_batch_tokens)
+            .for_groups_of(group_size(settings))
+    }
+
+    /// The program in which the reference model scores that many micro-batches, if the trainer has one.
+    pub(super) fn reference(
+        &self,
+        settings: &Settings,
+        model: &Model,
+        runs: usize,
+    ) -> Result<Option<StepProgram>> {
+        let Some(objective) =
+            (objectives::from_settings(settings, model).uses_reference()).map(|it| it.scoring())
+        else {
+            return Ok(None);
+        };
+        let task = Task::Reference {
+            objective,
+            adapter: false,
+        };
+        let graph = self.graph_of(model, &task, self.largest_shape(settings, model))?;
+        Ok(Some(StepProgram {
+            name: "reference micro-batch",
+            graph,
+            runs,
+        }))
+    }
+
     /// The programs of a step of this many micro-batches, each with the number of its runs.
     pub(super) fn step(
         &self,
@@ -108,16 +118,19 @@ impl Plan {
         position: StepPosition,
     ) -> Result<Graph> {
         let task = Task::Train {
-            objective: objectives::from_settings(settings),
+            objective: objectives::from_settings(settings, model),
             remat: self.remat,
             position,
         };
-        let size = BatchShape::largest_bucket(model, self.micro_batch_tokens);
+        self.graph_of(model, &task, self.largest_shape(settings, model))
+    }
+
+    fn graph_of(&self, model: &Model, task: &Task, size: BatchShape) -> Result<Graph> {
         let offset = model.decoder.config.position_offset(self.longest_example);
         let positions = (self.longest_example + offset).next_power_of_two();
         programs::graph(
             model,
-            &task,
+            task,
             &task.pass(model, size, positions, None),
             self.fsdp,
         )
@@ -125,33 +138,27 @@ impl Plan {
 }
 
 impl MemoryBudget {
-    /// The fastest plan that fits, or an error with a remedy. No example is longer than `longest_example`, and no
-    /// rank has more than `step_tokens` in a step.
+    /// The fastest plan that fits, or an error with a remedy.
     pub fn plan(
         &self,
         settings: &Settings,
         model: &Model,
         backend: &dyn Backend,
-        longest_example: usize,
-        step_tokens: usize,
+        lengths: Lengths,
     ) -> Result<Plan> {
         self.check_fits(settings, model, Purpose::Training, backend)?;
-        let lengths = Lengths {
-            example: longest_example,
-            step: step_tokens,
-        };
         let plan = self.best(settings, model, backend, lengths)?;
         let limit = self.limit(backend);
         if plan.memory.total() <= limit.bytes {
             return Ok(plan);
         }
         let remedy = match plan.remat {
-            _ if plan.micro_batch_tokens > longest_example && settings.micro_batch_tokens.is_some() => {
+            _ if plan.micro_batch_tokens > lengths.group && settings.micro_batch_tokens.is_some() => {
                 "Lower or remove micro_batch_tokens".into()
             }
             _ if settings.reshard_after_forward == Some(false) && model.mesh.has_fsdp() => "Remove reshard_after_forward=false".into(),
             _ if plan.memory.total() - plan.memory.activations > limit.bytes => "Shard it with fsdp_parallelism=-1".into(),
-            RematPolicy::Nested | RematPolicy::Offloaded => format!("The longest example has {longest_example} tokens: lower max_length"),
+            RematPolicy::Nested | RematPolicy::Offloaded => format!("The longest example has {} tokens: lower max_length", lengths.example),
             _ => "Remove gradient_checkpointing and remat_policy, so that more activations can be recomputed".into(),
         };
         Err(BadConfig::mark(anyhow!(
@@ -252,6 +259,13 @@ impl MemoryBudget {
             |state: Vec<(String, Shape)>| state.iter().map(|it| it.1.bytes()).sum::<usize>();
         let mut memory = Memory::at_rest(settings, model, Purpose::Training, backend, self);
         memory.weights += bytes(sharded_state::gathered_weights(model, fsdp));
+        // A LoRA run may need a frozen copy of what it trains, as its reference model.
+        if settings.trainer.has_reference()
+            && ReferenceKind::of(model, true) == ReferenceKind::FrozenCopy
+        {
+            memory.weights +=
+                memory.gradients + bytes(sharded_state::gathered_trainable(model, fsdp));
+        }
         memory.gradients += bytes(sharded_state::local_gradients(model));
         memory.kv_cache = kv_cache_bytes(settings, model, lengths, 1);
         memory
@@ -268,7 +282,7 @@ impl MemoryBudget {
     ) -> Result<Plan> {
         let (limit, on_cpu) = (self.limit(backend).bytes, backend.accelerator().is_none());
         let at_rest = self.held(settings, model, backend, lengths, fsdp);
-        let policies = self.remat_policies(settings, model, backend, lengths.example);
+        let policies = self.remat_policies(settings, model, backend, lengths.group);
         let mut choices = choices(settings, &policies, model, on_cpu, lengths);
         if at_rest.total() > limit {
             choices.drain(..choices.len() - 1);
@@ -327,7 +341,7 @@ fn choices(
 ) -> Vec<(RematPolicy, usize)> {
     // Examples with an image are long and of similar length, so budgets are rounded up to whole examples.
     let unit = match model.most_image_tokens {
-        1.. if lengths.example <= EFFICIENT_BUDGET => lengths.example,
+        1.. if lengths.group <= EFFICIENT_BUDGET => lengths.group,
         _ => 1,
     };
     let (usual, busy) = match (on_cpu, model.mesh.has_fsdp()) {
@@ -348,9 +362,9 @@ fn choices(
     // The vision tower's patches share the budget, and a step may have more of them than tokens.
     let vision = model.decoder.config.vision.as_ref();
     let patches = vision.map_or(0, |it| it.patches_per_token() * model.most_image_tokens);
-    let examples = lengths.step / lengths.example.max(1);
+    let examples = lengths.step / lengths.group.max(1);
     let useful = lengths.step.max(patches.saturating_mul(examples));
-    (budgets.iter_mut()).for_each(|budget| *budget = (*budget).min(useful).max(lengths.example));
+    (budgets.iter_mut()).for_each(|budget| *budget = (*budget).min(useful).max(lengths.group));
     budgets.dedup();
 
     // A smaller micro-batch costs less time than recomputing does, while it keeps the device busy.

@@ -5,10 +5,13 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-use super::search::{MAX_TOKENS, longest_example};
+use super::{
+    lengths::{group_size, longest},
+    search::MAX_TOKENS,
+};
 use crate::{
     config::Settings,
-    engine::Flops,
+    engine::{PassFlops, TrainerFlops},
     load::{model_limits, open_model},
 };
 use ft_data::{Data, PACKED_WIDTH, Processor, Tokenizer, TokenizerAdditions};
@@ -21,8 +24,12 @@ const ASSUMED_CAPTION: usize = 32;
 pub struct Workload {
     /// The tokens of the longest example.
     pub longest: usize,
-    /// The mean number of tokens in a row.
+    /// The tokens of the longest row, with a pair's prompt counted once.
+    pub longest_row: usize,
+    /// The mean number of tokens in a row's examples.
     pub tokens: f64,
+    /// The mean number of those tokens that are not computed, since both answers of a pair have them.
+    pub shared_tokens: f64,
     /// The most image tokens in an example.
     pub image_tokens: usize,
     /// The size of the tokenizer's vocabulary.
@@ -43,7 +50,7 @@ impl Workload {
             settings.scratch_shape().is_none() && (settings.data.may_add_tokens() || sizes_images);
         let load = || {
             let folder = TempDir::new()?;
-            Tokenizer::for_settings(&open_model(settings, folder.path())?, &settings.data)
+            crate::load::tokenizer(settings, &open_model(settings, folder.path())?)
         };
         let tokenizer = match (reads || is_needed).then(load) {
             Some(Ok(tokenizer)) if reads => return Self::read(settings, config, tokenizer),
@@ -71,7 +78,9 @@ impl Workload {
         );
         Ok(Self {
             longest,
-            tokens: longest as f64,
+            longest_row: longest * group_size(settings),
+            tokens: (longest * group_size(settings)) as f64,
+            shared_tokens: 0.0,
             image_tokens: (config.vision.as_ref().zip(image)).map_or(0, |(vision, tokens)| {
                 let unit = vision.fewest_tokens();
                 tokens.min(longest.saturating_sub(1)) / unit * unit
@@ -95,13 +104,19 @@ impl Workload {
         .map_err(crate::load::classify_error)?;
         let splits = || [&data.train].into_iter().chain(&data.eval);
         let counts = data.train.counts();
+        let rows = (counts.packed_rows)
+            .unwrap_or(counts.rows - counts.dropped.rows)
+            .max(1) as f64;
+        let ([longest, longest_row], is_paired) = (longest(&data), group_size(settings) > 1);
         Ok(Self {
-            longest: longest_example(&data),
-            tokens: counts.tokens as f64
-                / counts
-                    .packed_rows
-                    .unwrap_or(counts.rows - counts.dropped.rows)
-                    .max(1) as f64,
+            longest,
+            longest_row,
+            tokens: counts.tokens as f64 / rows,
+            shared_tokens: if is_paired {
+                counts.shared_prefix_tokens as f64 / rows
+            } else {
+                0.0
+            },
             image_tokens: (splits().map(|split| split.counts().most_image_tokens))
                 .fold(0, usize::max),
             vocabulary: tokenizer.vocabulary(),
@@ -120,11 +135,12 @@ impl Workload {
     }
 
     /// The mean FLOPs of a row.
-    pub fn flops(&self, flops: &Flops) -> f64 {
+    pub fn flops(&self, flops: &TrainerFlops) -> PassFlops {
         match &self.data {
-            Some(data) => flops.per_token_of(&data.train) * self.tokens,
+            Some(data) => flops.per_token_of(&data.train).times(self.tokens),
             // An assumed row has one more token than inputs, so that its last input has a label too.
-            None => flops.of_example(self.longest + 1, self.image_tokens),
+            None => (flops.of_example(self.longest + 1, self.image_tokens))
+                .times(self.tokens / self.longest as f64),
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     config::Settings,
     engine::sharded_state::FsdpWeights,
     load::{MemoryBudget, Model},
-    plan::{Plan, longest_example, step_tokens},
+    plan::{Lengths, Plan, longest},
 };
 use ft_data::Data;
 use ft_graph::Mesh;
@@ -62,8 +62,7 @@ impl RankPlanner<'_> {
     }
 
     fn plan(&self, settings: &Settings) -> Result<Plan> {
-        let longest = longest_example(self.data);
-        let tokens = step_tokens(settings, self.model.mesh, longest);
-        (self.memory).plan(settings, self.model, self.backend, longest, tokens)
+        let lengths = Lengths::new(settings, self.model, longest(self.data));
+        (self.memory).plan(settings, self.model, self.backend, lengths)
     }
 }

@@ -373,3 +373,66 @@ fn fewer_bits_are_among_the_remedies() {
         "{remedies}"
     );
 }
+
+#[test]
+fn a_preference_trainers_plan_counts_its_pairs_and_forward_passes() {
+    let sandbox = Sandbox::offline();
+    let common =
+        format!("{GEMMA_2B} compile_topology=h100-8 fsdp_parallelism=8 micro_batch_tokens=1");
+    let of = |settings: &str| plan(&sandbox, &format!("{common} {settings}"));
+    let near = |plan: &Value, path: &str, expected: f64| {
+        let found = number(plan, path);
+        assert!(
+            (found / expected - 1.0).abs() < 0.01,
+            "{path}: {found} is not {expected}"
+        );
+    };
+    // In full fine-tuning a forward pass takes a third of the FLOPs of both passes.
+    let sft = of("");
+    let forward = number(&sft, "/flops_per_step") / 3.0;
+    for (trainer, examples, in_step, reference) in [("dpo", 2, 6.0, 2.0), ("kto", 1, 4.0, 2.0)] {
+        let plan = of(&format!("trainer={trainer}"));
+        assert_eq!(plan["micro_batch_tokens"], 2048 * examples);
+        assert_eq!(plan["reference"]["is_precomputed"], true);
+        near(&plan, "/flops_per_step", in_step * forward);
+        near(&plan, "/reference/flops", reference * forward);
+    }
+    // With LoRA, the reference model's pass is in the step, and gathers the weights a third time.
+    let [sft, dpo] = ["sft", "dpo"].map(|it| {
+        of(&format!(
+            "trainer={it} use_peft=true reshard_after_forward=true"
+        ))
+    });
+    near(
+        &dpo,
+        "/flops_per_step",
+        2.0 * (number(&sft, "/flops_per_step") + forward),
+    );
+    let sent = "/collective_bytes_per_step/fsdp";
+    assert!(number(&dpo, sent) > 1.3 * number(&sft, sent));
+    assert!(number(&dpo, "/estimated_step_time") > number(&dpo, "/reference/estimated_time"));
+    // A score head has next to no FLOPs, where the LM head has 2,048 by 256,000 weights.
+    let (reward, head) = (of("trainer=reward"), 6.0 * 2048.0 * 256_000.0);
+    let tokens = number(&reward, "/tokens_per_step");
+    near(&reward, "/flops_per_step", 6.0 * forward - head * tokens);
+    assert!(reward.get("reference").is_none());
+}
+
+#[test]
+fn a_pairs_prompt_is_planned_once() {
+    let sandbox = Sandbox::offline().with_models();
+    let prompt = "one two three four five six seven eight nine ten ".repeat(2);
+    let pair = json!({"prompt": prompt, "chosen": "yes", "rejected": "no"});
+    sandbox.write("pairs.jsonl", format!("{pair}\n"));
+    let settings = "trainer=dpo model_name_or_path=llama dataset_name=pairs.jsonl \
+        per_device_train_batch_size=1 micro_batch_tokens=1";
+    let plan = plan(&sandbox, settings);
+    let [tokens, shared, budget] = [
+        "/tokens_per_step",
+        "/shared_tokens_per_step",
+        "/micro_batch_tokens",
+    ]
+    .map(|it| number(&plan, it));
+    assert!(shared > 0.4 * tokens && shared < 0.5 * tokens, "{plan}");
+    assert_eq!(budget, tokens - shared);
+}
