@@ -12,20 +12,29 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::files::{METRICS, write_file};
-use super::{ModelArtifact, PromptFormat, usage};
-use crate::config::Settings;
+use super::{ModelArtifact, PromptFormat, ScoreConfig, score_usage, usage};
+use crate::config::{Settings, TrainerKind};
 use ft_hub::{ModelFiles, RepoId};
 use ft_models::nn::LoraConfig;
 
 const FILE: &str = "README.md";
 const HUB: &str = "https://huggingface.co";
 const LICENCE_KEYS: [&str; 3] = ["license", "license_name", "license_link"];
-const RESULTS: [(&str, &str); 8] = [
+const RESULTS: [(&str, &str); 17] = [
     ("loss", "Training loss"),
     ("mean_token_accuracy", "Training token accuracy"),
     ("eval_loss", "Held-out loss"),
     ("eval_perplexity", "Held-out perplexity"),
     ("eval_mean_token_accuracy", "Held-out token accuracy"),
+    ("rewards/accuracies", "Training preference accuracy"),
+    ("eval_rewards/accuracies", "Held-out preference accuracy"),
+    ("eval_rewards/margins", "Held-out reward margin"),
+    ("accuracy", "Training accuracy"),
+    ("eval_accuracy", "Held-out accuracy"),
+    ("eval_margin", "Held-out reward margin"),
+    ("eval_micro_f1", "Held-out micro F1"),
+    ("eval_rmse", "Held-out root mean squared error"),
+    ("eval_pearson", "Held-out Pearson correlation"),
     ("eval_exact_match", "Held-out exact match"),
     ("eval_macro_f1", "Held-out macro F1"),
     ("eval_vqa_accuracy", "Held-out VQA accuracy"),
@@ -58,6 +67,12 @@ pub struct ModelCard {
     pub has_vision: bool,
     /// How the model is prompted.
     pub prompt_format: PromptFormat,
+    /// The trainer, unless it is SFT.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trainer: Option<String>,
+    /// The outputs of a reward model or a classifier.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub score_head: Option<ScoreConfig>,
     /// For an export, its dtype and how close its logits are to the trained model's.
     pub export: Option<String>,
 }
@@ -135,6 +150,7 @@ impl ModelCard {
         let names = settings.data.dataset_name.as_deref().into_iter();
         let card = Self {
             results: results(run, step as u64),
+            trainer: (settings.trainer != TrainerKind::Sft).then(|| settings.trainer.to_string()),
             ..Self::read(folder).unwrap_or_default()
         };
         let artifact = match card.lora {
@@ -151,17 +167,16 @@ impl ModelCard {
             ModelArtifact::Model => "Trained model",
             ModelArtifact::Gguf(..) => "Trained model in GGUF",
         };
+        let (format, has_4_bit_base) = (self.prompt_format, self.has_4_bit_base);
+        let usage = match &self.score_head {
+            Some(head) => score_usage::section(artifact, head, format, has_4_bit_base),
+            None => usage::section(artifact, format, self.has_vision, has_4_bit_base),
+        };
         let text = format!(
-            "---\n{}---\n\n# {title}\n\n{}{}\n{}",
+            "---\n{}---\n\n# {title}\n\n{}{}\n{usage}",
             self.front_matter(artifact),
             self.facts(),
             self.results_table(),
-            usage::section(
-                artifact,
-                self.prompt_format,
-                self.has_vision,
-                self.has_4_bit_base
-            )
         );
         write_file(&folder.join(FILE), text)
     }
@@ -175,13 +190,17 @@ impl ModelCard {
             ModelArtifact::Gguf(..) => ("gguf", "finetune"),
         };
         let task = match self.has_vision {
+            _ if self.score_head.is_some() => "text-classification",
             true => "image-text-to-text",
             false => "text-generation",
         };
         let mut entries = vec![
             ("library_name", json!(library)),
             ("pipeline_tag", json!(task)),
-            ("tags", json!(["ft", "sft"])),
+            (
+                "tags",
+                json!(["ft", self.trainer.as_deref().unwrap_or("sft")]),
+            ),
         ];
         // The Hub rejects a card whose `base_model` is not one of its ids.
         if self.commit.is_some() {
@@ -206,7 +225,13 @@ impl ModelCard {
             None => "the base's, which its card does not name".into(),
         };
         let data = [&self.hub_data[..], &self.other_data].concat().join(", ");
+        let outputs = (self.score_head.as_ref()).map(|head| match head.problem_type {
+            Some(problem_type) => format!("{} ({problem_type})", head.names.join(", ")),
+            None if head.is_reward_model() => "one reward".into(),
+            None => head.names.join(", "),
+        });
         let facts = [
+            ("Outputs", outputs.as_deref()),
             ("Base", self.base.as_deref()),
             ("Commit", self.commit.as_deref()),
             ("Licence", self.base.as_ref().map(|_| &*licence)),

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::files::{write_file, write_json};
 use super::model_tensor::ModelTensor;
 use super::{
-    ChunkedTensor, ModelArtifact, ModelCard, PromptFormat,
+    ChunkedTensor, ModelArtifact, ModelCard, PromptFormat, ScoreConfig,
     writer::{self, FileShare},
 };
 use ft_data::TokenizerAdditions;
@@ -22,7 +22,7 @@ use ft_models::{
     config::{set_vocabulary, text_config},
     formats::QuantizationConfig,
     nn::{
-        layout::HEAD,
+        layout::{HEAD, SCORE_WEIGHT},
         lora_config::{LoraConfig, adapter_key},
     },
 };
@@ -47,6 +47,12 @@ pub struct Sidecars<'a> {
     pub dataset: Option<&'a str>,
     /// How an adapter's base was quantised as it loaded.
     pub quantization: Option<QuantizationConfig>,
+    /// The outputs and the padding token's id of a reward model or a classifier.
+    pub score_head: Option<&'a ScoreConfig>,
+    /// The token with that id, with which the tokenizer must pad for a batch to be pooled rightly.
+    pub pad_token: Option<&'a str>,
+    /// The number of tokens to which a classifier's texts were cut.
+    pub max_length: Option<usize>,
 }
 
 /// Saves an adapter in f32. `trained` holds its tensors, under the model's names.
@@ -83,6 +89,9 @@ pub fn save_adapter(
     let stored = ModelTensor::all(keyed.into_iter(), DType::F32, carried.unwrap_or_default());
     writer::write(&folder.join(Adapter::WEIGHTS), &stored)?;
     sidecars.write(folder, &base.config()?, Some(lora))?;
+    if let Some(head) = sidecars.score_head {
+        write_json(&folder.join(Adapter::SCORE_CONFIG), &head.to_json())?;
+    }
     if let Some(json) = sidecars.quantization.and_then(QuantizationConfig::to_json) {
         write_json(&folder.join(QuantizationConfig::FILE), &json)?;
     }
@@ -141,14 +150,15 @@ pub fn save_model_configs<T: ChunkedTensor>(
     dtype: DType,
     sidecars: &Sidecars,
 ) -> Result<()> {
-    let config = pretrained_config(config, parameters, dtype)?;
+    let mut config = pretrained_config(config, parameters, dtype)?;
+    (sidecars.score_head.iter()).for_each(|head| head.amend(&mut config));
     sidecars.write(folder, &config, None)?;
     write_json(&folder.join("config.json"), &config)
 }
 
 /// Updates a model's `config.json` for its trained `parameters`. The head is tied exactly when they
 /// have no `lm_head.weight`, so a head that was trained apart cannot be lost. The vocabulary size is
-/// the embedding's.
+/// the embedding's, and the class is a sequence classifier if they have a score head.
 pub(crate) fn pretrained_config<T: ChunkedTensor>(
     config: &Value,
     parameters: &[(String, T)],
@@ -160,7 +170,9 @@ pub(crate) fn pretrained_config<T: ChunkedTensor>(
         DType::F32 => "float32",
         other => bail!("a model cannot be saved as {other:?}"),
     };
-    let structure = DecoderConfig::from_json(config)?;
+    let score = parameters.iter().find(|(name, _)| name == SCORE_WEIGHT);
+    let num_labels = score.map(|(_, weight)| weight.dims()[0]);
+    let structure = DecoderConfig::from_json(config)?.with_head(num_labels)?;
     let head = format!("{HEAD}.weight");
     let mut config = config.clone();
     if let Some(fields) = config.as_object_mut() {
@@ -188,7 +200,7 @@ pub(crate) fn pretrained_config<T: ChunkedTensor>(
         else {
             continue;
         };
-        if ["", "/text_config"].contains(&section) {
+        if ["", "/text_config"].contains(&section) && num_labels.is_none() {
             fields["tie_word_embeddings"] = is_tied.into();
         }
         // transformers 5 reads `dtype`. transformers 4 and most inference servers read
@@ -235,6 +247,7 @@ impl Sidecars<'_> {
         let card = self.base.map(ModelCard::based_on).unwrap_or_default();
         let card = ModelCard {
             prompt_format: self.prompt_format.unwrap_or_default(),
+            score_head: self.score_head.cloned(),
             has_4_bit_base: lora.is_some()
                 && matches!(self.quantization, Some(QuantizationConfig::FourBit { .. })),
             ..card.with_data(self.dataset)
@@ -245,7 +258,8 @@ impl Sidecars<'_> {
         }
     }
 
-    /// Copies the base's tokenizer and processor files, with the template and EOS that training used.
+    /// Copies the base's tokenizer and processor files, with the template and the special tokens
+    /// that training used.
     fn write_tokenizer(&self, folder: &Path, base: &ModelFiles) -> Result<()> {
         let mut settings = base.json("tokenizer_config.json")?.unwrap_or(json!({}));
         let own_template = match base.bytes("chat_template.jinja") {
@@ -268,11 +282,13 @@ impl Sidecars<'_> {
             // there too.
             settings["chat_template"] = template.into();
         }
-        if let Some(token) = self.eos_token {
-            set_eos(&mut settings, token);
-            if let Some(mut tokens) = base.json("special_tokens_map.json")? {
-                set_eos(&mut tokens, token);
-                write_json(&folder.join("special_tokens_map.json"), &tokens)?;
+        let mut special_tokens = base.json("special_tokens_map.json")?;
+        for (role, token) in [("eos_token", self.eos_token), ("pad_token", self.pad_token)] {
+            let Some(token) = token else { continue };
+            set_special_token(&mut settings, role, token);
+            if let Some(tokens) = &mut special_tokens {
+                set_special_token(tokens, role, token);
+                write_json(&folder.join("special_tokens_map.json"), tokens)?;
             }
         }
         write_json(&folder.join("tokenizer_config.json"), &settings)
@@ -309,6 +325,9 @@ impl Sidecars<'_> {
         if let Some(format) = self.prompt_format {
             generation[PromptFormat::KEY] = json!(format);
         }
+        if let Some(length) = self.max_length {
+            generation[ScoreConfig::MAX_LENGTH_KEY] = length.into();
+        }
         Ok(generation)
     }
 }
@@ -322,9 +341,9 @@ fn default_template(stored: &Value) -> Option<&str> {
     }
 }
 
-/// Sets `eos_token`. If the same token is already stored as an object with options, that stays.
-fn set_eos(settings: &mut Value, token: &str) {
-    if settings["eos_token"]["content"] != token {
-        settings["eos_token"] = token.into();
+/// Sets the token for a `role`. If it is already stored as an object with options, that stays.
+fn set_special_token(settings: &mut Value, role: &str, token: &str) {
+    if settings[role]["content"] != token {
+        settings[role] = token.into();
     }
 }

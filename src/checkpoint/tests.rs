@@ -161,6 +161,7 @@ fn the_template_and_stop_tokens_in_use_are_saved() {
             stop_tokens: &[7, 2],
             prompt_format: None,
             dataset: Some("/private/place/rows\n# heading.jsonl"),
+            ..Sidecars::default()
         };
         let folder = tempfile::tempdir().unwrap();
         let lora = LoraConfig {

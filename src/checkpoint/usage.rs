@@ -54,7 +54,7 @@ model = AutoModelForImageTextToText.from_pretrained(".")
 "#;
 
 // PEFT does not read this file, and would load the base unquantised.
-const FOUR_BIT_BASE: &str = r#"import json
+pub(super) const FOUR_BIT_BASE: &str = r#"import json
 from transformers import BitsAndBytesConfig
 
 with open("quantization_config.json") as file:

@@ -59,11 +59,14 @@ impl Args {
             }
             ExportFormat::Hf => ", as its README.md shows.".into(),
         };
+        let usage = match exported.has_score_head {
+            true => "Score texts with it as its README.md shows.".into(),
+            false => format!("Give prompts {}{command}", exported.prompt_format),
+        };
         print(format_args!(
-            "Exported {path} in {export_dtype}{beside}.\n{merged}Read back, it {}:\n  {}.\nGive prompts {}{command}\n",
+            "Exported {path} in {export_dtype}{beside}.\n{merged}Read back, it {}:\n  {}.\n{usage}\n",
             Agreement::verdict(export_dtype),
             exported.agreement.to_string().replace("; ", ";\n  "),
-            exported.prompt_format
         ))
     }
 }

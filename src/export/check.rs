@@ -203,7 +203,7 @@ impl<'a> TrainedLogits<'a> {
         let prompt = test_prompt(&source.tokenizer, &source.files, inputs)?;
         let (trained, base) = model.logits_and_base(&prompt)?;
         let (trained, base) = (last_rows(trained)?, base.map(last_rows).transpose()?);
-        let spread = covariance(&trained, None, None);
+        let spread = covariance(source, &trained, None, None);
         ensure!(
             spread.is_finite(),
             "the model's own logits are not finite, so its weights are damaged"
@@ -250,10 +250,10 @@ impl<'a> TrainedLogits<'a> {
             };
         }
         if let Some(base) = &self.base {
-            let update = covariance(&self.trained, Some(base), Some(base));
+            let update = covariance(self.source, &self.trained, Some(base), Some(base));
             let distance = (update / self.spread).sqrt();
             if distance > NOISE {
-                let lost = covariance(&self.trained, Some(&export), Some(base));
+                let lost = covariance(self.source, &self.trained, Some(&export), Some(base));
                 (agreement.update, agreement.kept) = (Some(distance), Some(1.0 - lost / update));
             } else {
                 log::warn!("the trained model gives the same logits as its base");
@@ -265,7 +265,7 @@ impl<'a> TrainedLogits<'a> {
     /// Compares an export with the trained model alone, leaving unset the fields that need the
     /// base.
     fn agreement(&self, export: &Logits) -> Agreement {
-        let error = covariance(&self.trained, Some(export), Some(export));
+        let error = covariance(self.source, &self.trained, Some(export), Some(export));
         Agreement {
             tokens: self.trained.len(),
             error: (error.abs() / self.spread).sqrt(),
@@ -275,6 +275,10 @@ impl<'a> TrainedLogits<'a> {
     }
 
     fn base_logits(&self) -> Result<Option<Logits>> {
+        // The base of a model with a score head is a language model, whose logits are not scores.
+        if self.source.card.score_head.is_some() {
+            return Ok(None);
+        }
         let Some(files) = self.source.base()? else {
             return Ok(None);
         };
@@ -288,8 +292,10 @@ impl<'a> TrainedLogits<'a> {
 }
 
 /// The dot product of `from - a` and `from - b`, where `None` stands for zero. Both are centred at
-/// each position, since adding a constant to a position's logits changes no probability.
-fn covariance(from: &Logits, a: Option<&Logits>, b: Option<&Logits>) -> f64 {
+/// each position, since adding a constant to a position's logits changes no probability. Scores
+/// are not centred, since a reward is a number by itself.
+fn covariance(source: &ExportSource, from: &Logits, a: Option<&Logits>, b: Option<&Logits>) -> f64 {
+    let centring = f64::from(source.card.score_head.is_none());
     let at_position = |(position, from): (usize, &Vec<f32>)| {
         let [a, b] = [a, b].map(|logits| logits.map(|logits| &logits[position]));
         let [mut sum_a, mut sum_b, mut products] = [0.0; 3];
@@ -297,7 +303,7 @@ fn covariance(from: &Logits, a: Option<&Logits>, b: Option<&Logits>) -> f64 {
             let [a, b] = [a, b].map(|row| f64::from(from - row.map_or(0.0, |row| row[entry])));
             (sum_a, sum_b, products) = (sum_a + a, sum_b + b, products + a * b);
         }
-        products - sum_a * sum_b / from.len() as f64
+        products - centring * sum_a * sum_b / from.len() as f64
     };
     let positions: Vec<f64> = from.par_iter().enumerate().map(at_position).collect();
     positions.iter().sum()

@@ -18,7 +18,10 @@ use ft_hub::ModelFiles;
 use ft_models::{
     Decoder,
     formats::{HeldWeight, QuantizationConfig},
-    nn::{Method, Parameter, ParameterRole, TokenRows, layout::HEAD},
+    nn::{
+        Method, Parameter, ParameterRole, TokenRows,
+        layout::{HEAD, SCORE_WEIGHT},
+    },
 };
 use ft_runtime::comm::World;
 
@@ -91,6 +94,7 @@ impl CpuModel {
         let model = Model {
             decoder,
             method: Method::Frozen,
+            labels: None,
             most_image_tokens: 0,
             mesh: Default::default(),
             buckets: ft_runtime::backend::Buckets::FINE,
@@ -117,16 +121,18 @@ impl CpuModel {
     }
 
     /// The model's logits, and its base's too if zeroing the LoRA factors gives the base back.
+    /// The base keeps a trained score head, since it has none of its own.
     pub fn logits_and_base(self, prompt: &Prompt) -> Result<(Tensor, Option<Tensor>)> {
         let mut engine = self.engine()?;
         let trained = logits(&mut engine, prompt.clone())?;
         let model = &engine.model;
         let is_factor =
             |it: &Parameter| matches!(it.role, ParameterRole::LoraA | ParameterRole::LoraB);
-        if !matches!(model.method, Method::Lora(_)) || !model.saved().all(is_factor) {
+        let changed = || model.saved().filter(|it| it.name != SCORE_WEIGHT);
+        if !matches!(model.method, Method::Lora(_)) || !changed().all(is_factor) {
             return Ok((trained, None));
         }
-        for factor in model.saved() {
+        for factor in changed() {
             engine.backend.put_zeros(&factor.name, &factor.shape)?;
         }
         Ok((trained, Some(logits(&mut engine, prompt.clone())?)))

@@ -57,6 +57,8 @@ pub struct Exported {
     pub merged_into: Option<String>,
     /// The format in which the exported model expects prompts.
     pub prompt_format: PromptFormat,
+    /// Whether the model is a reward model or a classifier.
+    pub has_score_head: bool,
 }
 
 /// Writes the model or adapter `run`, a folder or a Hub id, as a standalone model at `out`.
@@ -137,6 +139,7 @@ pub fn export(
         agreement,
         merged_into: source.merged_into,
         prompt_format: card.prompt_format,
+        has_score_head: card.score_head.is_some(),
     })
 }
 
@@ -172,7 +175,11 @@ fn write_folder(
         _ => DType::F32,
     };
     let (folder, config) = (staging.empty_folder()?, source.files.config()?);
+    let score_head = source.card.score_head.as_ref();
+    let pad_token = score_head.and_then(|head| source.tokenizer.token(head.pad_token_id?));
     let sidecars = Sidecars {
+        score_head,
+        pad_token: pad_token.as_deref(),
         base: Some(&source.files),
         stop_tokens: &source.tokenizer.stop_tokens(),
         prompt_format: Some(source.card.prompt_format),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
 use crate::{
-    checkpoint::{ModelCard, RunFolder, check_base},
+    checkpoint::{ModelCard, RunFolder, ScoreConfig, check_base},
     generate::trained_format,
 };
 use ft_data::Tokenizer;
@@ -54,7 +54,12 @@ impl ExportSource {
             }
         };
         let tokenizer = Tokenizer::load(&files, None, None)?;
+        let mut score_head = ScoreConfig::of(&files)?;
+        if let Some(head) = &mut score_head {
+            head.pad_token_id = head.pad_token_id.or(tokenizer.pad_id(None)?);
+        }
         let card = ModelCard {
+            score_head,
             prompt_format: trained_format(run, &files, &tokenizer)?,
             ..ModelCard::read(&path).unwrap_or_else(|| ModelCard::based_on(&files))
         };

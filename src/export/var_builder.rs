@@ -45,6 +45,7 @@ impl TrainedModel {
         let source = ExportSource::open(name_or_path, None)?;
         let weights = CpuModel::open(&source.files)?.merged()?;
         let mut config = pretrained_config(&source.files.config()?, &weights, DType::F32)?;
+        (source.card.score_head.iter()).for_each(|head| head.amend(&mut config));
         let layout = DecoderConfig::from_json(&config)?.layout();
         add_legacy_rope_fields(&mut config);
         let published = |(name, weight): (String, _)| (layout.published(&name), weight);

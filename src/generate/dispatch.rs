@@ -3,22 +3,21 @@
 //!
 //! A *replica* is a group of ranks that take the same requests, as a tensor-parallel group does.
 
-use std::{mem, ops::Range};
+use std::mem;
 
 use anyhow::{Result, ensure};
-use base64::{Engine as _, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 
 use super::{
     generation_loop::GenerationLoop,
     params::SamplingParams,
     request::{Progress, Request, RequestId},
+    sent_prompt::SentPrompt,
 };
 use crate::engine::Engine;
-use ft_data::{Image, Prompt};
 
 /// A server would otherwise keep a program for each mix of tokens and image patches that it has met.
-const MAX_PROGRAMS: usize = 256;
+pub(super) const MAX_PROGRAMS: usize = 256;
 
 /// What a replica must do before its next step.
 #[derive(Default, Serialize, Deserialize)]
@@ -133,12 +132,10 @@ impl Drop for Dispatcher {
     }
 }
 
-/// A request as JSON can carry it, with each image's pixels in base64.
+/// A request as JSON can carry it.
 #[derive(Serialize, Deserialize)]
 struct SentRequest {
-    input_ids: Vec<u32>,
-    images: Vec<(String, [usize; 2], Range<usize>)>,
-    bidirectional: Vec<Range<usize>>,
+    prompt: SentPrompt,
     params: SamplingParams,
     model: usize,
     scored: usize,
@@ -146,14 +143,8 @@ struct SentRequest {
 
 impl From<&Request> for SentRequest {
     fn from(request: &Request) -> Self {
-        let image = |it: &Image| {
-            let pixels = BASE64_STANDARD.encode(bytemuck::cast_slice::<_, u8>(&it.pixels));
-            (pixels, [it.height, it.width], it.tokens.clone())
-        };
         Self {
-            input_ids: request.prompt.input_ids.clone(),
-            images: request.prompt.images.iter().map(image).collect(),
-            bidirectional: request.prompt.bidirectional.clone(),
+            prompt: (&request.prompt).into(),
             params: request.params.clone(),
             model: request.model,
             scored: request.scored,
@@ -165,21 +156,8 @@ impl TryFrom<SentRequest> for Request {
     type Error = anyhow::Error;
 
     fn try_from(sent: SentRequest) -> Result<Self> {
-        let images = (sent.images.into_iter()).map(|(pixels, [height, width], tokens)| {
-            let pixels = bytemuck::pod_collect_to_vec::<u8, f32>(&BASE64_STANDARD.decode(pixels)?);
-            Ok(Image {
-                pixels: pixels.into(),
-                height,
-                width,
-                tokens,
-            })
-        });
         Ok(Self {
-            prompt: Prompt {
-                input_ids: sent.input_ids,
-                images: images.collect::<Result<_>>()?,
-                bidirectional: sent.bidirectional,
-            },
+            prompt: sent.prompt.try_into()?,
             params: sent.params,
             model: sent.model,
             scored: sent.scored,

@@ -10,6 +10,8 @@
 //! | `scheduler` | Chooses the tokens of each forward pass |
 //! | `kv_cache` | Shares prefixes, and allocates the cache's rows and recurrent states |
 //! | `runner` | Runs the pass and samples, on the device |
+//!
+//! `scorer` runs reward models and classifiers, which write no text.
 
 mod batch;
 mod block_pool;
@@ -27,6 +29,8 @@ mod request;
 mod runner;
 mod sampler;
 mod scheduler;
+mod scorer;
+mod sent_prompt;
 mod sequence;
 mod served_model;
 mod state_pool;
@@ -40,4 +44,5 @@ pub use params::{Decoding, MAX_TOP_LOGPROBS, Sampling, SamplingParams};
 pub(crate) use prompting::trained_format;
 pub(crate) use ranks::{all_gather, gather};
 pub use request::{Completion, FinishReason, Request, RequestId, TokenLogprob};
+pub use scorer::{ScoredModel, Scorer};
 pub use served_model::ServedModel;

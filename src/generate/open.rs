@@ -91,6 +91,12 @@ impl OpenedModel {
         let revision = settings.model_revision.as_deref();
         let files = world.local_main_process_first(|| ModelFiles::open(name, revision))?;
         let mut loader = Loader::on(mesh, settings, &files, Purpose::Generation, backend)?;
+        if loader.config.num_labels.is_some() {
+            return Err(BadConfig::mark(anyhow!(
+                "{name} is a reward model or a classifier, and writes no text: score texts with \
+                 `ft generate {name} --input FILE`, or use a language model"
+            )));
+        }
         let load = || Tokenizer::for_settings(&files, &settings.data);
         let early = settings.data.may_add_tokens().then(load).transpose()?;
         if let Some((tokenizer, additions)) = &early {

@@ -90,14 +90,8 @@ fn write(family: &str, folder: &Path, seed: u64) -> Result<()> {
         .map(|parameter| Ok((parameter.name.clone(), parameter.initial(seed, deviation)?)));
     let stop_tokens = &tokenizer.stop_tokens();
     let sidecars = Sidecars {
-        quantization: None,
-        prompt_format: None,
-        base: None,
-        chat_template: None,
-        additions: None,
-        eos_token: None,
         stop_tokens,
-        dataset: None,
+        ..Sidecars::default()
     };
     save_model(
         folder,

@@ -1,9 +1,10 @@
 //! Builds the model that the settings describe, and opens its weight files.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use candle_core::DType;
 
 use super::{
+    head::HeadChoice,
     memory::MemoryBudget,
     method::{Precision, choose_decay, frozen_parts, method},
     model::{Model, Purpose},
@@ -11,9 +12,9 @@ use super::{
     vocabulary::{Vocabulary, keep_frozen_tables, model_config, model_limits},
     weights::StoredModel,
 };
-use crate::config::Settings;
+use crate::config::{Settings, TrainerKind};
 use ft_config::BadConfig;
-use ft_data::{Data, Dataset, Tokenizer, TokenizerAdditions};
+use ft_data::{Data, Dataset, LabelMap, Tokenizer, TokenizerAdditions};
 use ft_graph::Mesh;
 use ft_hub::{Adapter, ModelFiles, Weights};
 use ft_models::{
@@ -41,6 +42,7 @@ pub struct Loader<'a> {
     mesh: Mesh,
     buckets: Buckets,
     vocabulary: Vocabulary<'a>,
+    head: HeadChoice,
     pub config: DecoderConfig,
 }
 
@@ -83,7 +85,12 @@ impl<'a> Loader<'a> {
         purpose: Purpose,
         backend: &dyn Backend,
     ) -> Result<Self> {
-        let config = model_config(files)?;
+        let (mut config, head) = (model_config(files)?, HeadChoice::of(files)?);
+        if purpose == Purpose::Training {
+            head.check(settings).map_err(BadConfig::mark)?;
+            config =
+                (config.with_head(head.num_labels(settings.trainer))).map_err(BadConfig::mark)?;
+        }
         check_tensor_parallelism(&config, mesh.tensor).map_err(BadConfig::mark)?;
         Ok(Self {
             settings,
@@ -97,6 +104,7 @@ impl<'a> Loader<'a> {
             mesh,
             buckets: (backend.accelerator()).map_or(Buckets::FINE, |device| device.buckets),
             vocabulary: Vocabulary::of(&config),
+            head,
             config,
         })
     }
@@ -105,7 +113,34 @@ impl<'a> Loader<'a> {
     pub fn for_data(self, data: &Data) -> Self {
         let most = |split: &Dataset| split.counts().most_image_tokens;
         let (training, held_out) = (most(&data.train), data.eval.as_ref().map_or(0, most));
-        self.with_images(training > 0, training.max(held_out))
+        (self.with_images(training > 0, training.max(held_out))).with_labels(data.labels.as_ref())
+    }
+
+    /// Gives a classifier that is to be trained an output for each of its data's labels.
+    pub fn with_labels(mut self, labels: Option<&LabelMap>) -> Self {
+        if self.purpose == Purpose::Training && labels.is_some() {
+            self.head.labels = labels.cloned();
+            self.config.num_labels = self.head.num_labels(self.settings.trainer);
+        }
+        self
+    }
+
+    /// Refuses a model whose stored head is not the one that `trainer` evaluates, on data with
+    /// these `labels` if they are known.
+    pub fn check_trainer(&self, labels: Option<&LabelMap>) -> Result<()> {
+        let (name, trainer) = (&self.settings.model_name_or_path, self.settings.trainer);
+        ensure!(
+            self.head.stored.is_some() || !trainer.has_score_head(),
+            BadConfig::mark(anyhow!(
+                "{name} is a language model, and has no score head for trainer={trainer} to \
+                 evaluate: train one with `ft {trainer}`"
+            ))
+        );
+        let head = HeadChoice {
+            labels: labels.or(self.head.labels.as_ref()).cloned(),
+            stored: self.head.stored.clone(),
+        };
+        head.check(self.settings).map_err(BadConfig::mark)
     }
 
     /// Fits the model to data whose examples have at most `most_image_tokens` image tokens.
@@ -148,6 +183,11 @@ impl<'a> Loader<'a> {
     }
 
     fn model_for(&self, base: Option<&Weights>) -> Result<Model> {
+        let mut labels = self.head.labels.clone();
+        if self.purpose == Purpose::Training {
+            self.head.check(self.settings).map_err(BadConfig::mark)?;
+            labels = labels.filter(|_| self.settings.trainer == TrainerKind::Classify);
+        }
         let method = match method(
             self.settings,
             &self.config,
@@ -176,13 +216,19 @@ impl<'a> Loader<'a> {
         let most_image_tokens = (self.config.vision.as_ref()).map_or(0, |vision| {
             self.most_image_tokens.unwrap_or(vision.usual_tokens())
         });
-        let mut decoder = Decoder::freezing(self.config.clone(), &method, frozen, &parts);
+        // As in TRL, `disable_dropout` leaves `lora_dropout` in the config that is saved.
+        let mut applied = method.clone();
+        if let (Method::Lora(lora), true) = (&mut applied, self.settings.disable_dropout) {
+            lora.dropout = 0.0;
+        }
+        let mut decoder = Decoder::freezing(self.config.clone(), &applied, frozen, &parts);
         choose_decay(self.settings, &mut decoder.parameters);
         decoder.neftune_alpha = self.settings.neftune_noise_alpha;
         let mut model = Model {
             decoder,
             method,
             precision,
+            labels,
             most_image_tokens,
             mesh: self.mesh,
             buckets: self.buckets,
@@ -212,12 +258,16 @@ impl<'a> Loader<'a> {
         }
 
         let is_new_adapter = self.settings.use_peft && self.files.adapter().is_none();
-        if is_new_adapter && self.settings.data.train_chat_markers {
+        let generates = self.config.num_labels.is_none();
+        if is_new_adapter && generates && self.settings.data.train_chat_markers {
             (self.vocabulary).add_untrained_markers(&base, self.config.layout())?;
         }
 
         let mut model = self.model_for(Some(&base))?;
         self.vocabulary.log_changes(&model, self.purpose);
+        if self.purpose == Purpose::Training {
+            self.head.log(self.settings, &model);
+        }
         ensure!(
             self.purpose != Purpose::Training || model.trainable().next().is_some(),
             "nothing is left to train: check freeze_language_model, freeze_vision_tower, \

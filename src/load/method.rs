@@ -176,11 +176,15 @@ fn refuse_contradictions(
     agree("use_dora", settings.use_dora.given(), adapter.dora)?;
 
     // Different names or patterns may select the same modules, so compare what they select.
+    let mut given = from_settings(settings, modules)?;
+    if adapter.has_score_head() {
+        given = given.for_score_head();
+    }
     let LoraConfig {
         targets,
         modules_to_save,
         ..
-    } = from_settings(settings, modules)?;
+    } = given;
     let retargeted = LoraConfig {
         targets,
         ..adapter.clone()

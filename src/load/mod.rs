@@ -4,6 +4,7 @@ mod debug;
 mod dry_run;
 mod errors;
 mod hashes;
+mod head;
 mod loader;
 mod memory;
 mod method;
@@ -19,6 +20,7 @@ mod weights;
 
 pub use dry_run::check_config_at_hand;
 pub use errors::classify_error;
+pub use head::tokenizer;
 pub use loader::Loader;
 pub use memory::{Memory, MemoryBudget};
 pub use method::Precision;

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use super::method::Precision;
+use ft_data::LabelMap;
 use ft_graph::{Mesh, Sharding};
 use ft_models::{
     Decoder,
@@ -21,6 +22,8 @@ pub struct Model {
     pub decoder: Decoder,
     pub method: Method,
     pub precision: Precision,
+    /// What the outputs of a classifier's score head stand for.
+    pub labels: Option<LabelMap>,
     /// The largest number of image tokens in one example of the data.
     pub most_image_tokens: usize,
     pub mesh: Mesh,

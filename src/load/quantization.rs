@@ -96,6 +96,9 @@ impl Quantization {
 
     /// The name of the head's weight, if it is to be quantised: frozen, and without an adapter.
     fn quantized_head(self, model: &Model) -> Option<String> {
+        if model.decoder.config.num_labels.is_some() {
+            return None;
+        }
         let parameters = &model.decoder.parameters;
         let weight = |module: &str| {
             parameters

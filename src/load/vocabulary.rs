@@ -9,6 +9,7 @@ use super::{
     token_table::TokenTable,
     untrained::untrained_markers,
 };
+use crate::checkpoint::ScoreConfig;
 use ft_data::{ModelLimits, Tokenizer, TokenizerAdditions};
 use ft_graph::Shape;
 use ft_hub::{ModelFiles, Weights};
@@ -36,14 +37,16 @@ pub struct Vocabulary<'a> {
     pub resumed: Option<TokenIndices>,
 }
 
-/// The config of the model in these files, with the vocabulary size of an adapter that resized it.
+/// The config of the model in these files, with the vocabulary size of an adapter that resized it,
+/// and with any score head that the adapter has.
 pub fn model_config(files: &ModelFiles) -> Result<DecoderConfig> {
     let mut json = files.config()?;
     if let Some(adapter) = files.adapter() {
         let size = adapter.vocabulary(DecoderConfig::from_json(&json)?.vocab_size)?;
         set_vocabulary(&mut json, size);
     }
-    DecoderConfig::from_json(&json)
+    let head = ScoreConfig::of(files)?;
+    DecoderConfig::from_json(&json)?.with_head(head.map(|head| head.names.len()))
 }
 
 /// The model's context length, and its vocabulary size once it has rows for the new tokens.

@@ -13,7 +13,11 @@ use ft_hub::{ModelFiles, Weights};
 use ft_models::{
     Decoder, DecoderConfig,
     formats::{ElementReader, HeldWeight, WeightSource, WeightTensor},
-    nn::{Parameter, ParameterRole, TokenRows, layout::HEAD, lora_config::parameter_name},
+    nn::{
+        Parameter, ParameterRole, TokenRows,
+        layout::{HEAD, SCORE_WEIGHT},
+        lora_config::parameter_name,
+    },
 };
 use ft_runtime::{backend::Native, comm::World};
 
@@ -151,7 +155,7 @@ impl StoredModel {
     ) -> Result<T> {
         let name = &parameter.name;
         let source = (self.adapter.as_ref().filter(|it| it.contains(name)))
-            .or(self.base.as_ref().filter(|_| parameter.is_in_base()));
+            .or(self.base.as_ref().filter(|it| is_in(it, parameter)));
         if let Some(mut rows) = self.token_table(model, parameter)? {
             return use_values(&mut rows);
         }
@@ -234,7 +238,8 @@ impl StoredModel {
 
     /// Refuses files whose tensors are not exactly the model's parameters. The embedding and the
     /// head are expected without this run's new tokens: in the base with its config's `vocab_size`,
-    /// and in the adapter with `adapter_vocab_size` rows.
+    /// and in the adapter with `adapter_vocab_size` rows. A score head may be new, and the LM head
+    /// that it replaces is left in the files.
     pub(super) fn check(
         &self,
         files: &ModelFiles,
@@ -245,6 +250,8 @@ impl StoredModel {
         let base_size = stored.config.vocab_size;
         let per_layer = (stored.parameters.iter()).find(|it| is_per_layer_table(&stored, it));
         let decoder = &model.decoder;
+        let has_score_head = decoder.config.num_labels.is_some();
+        let lm_head = format!("{HEAD}.weight");
         let check = |weights: &Weights, size, is_held: &dyn Fn(&Parameter) -> bool| {
             let held = decoder.parameters.iter().filter(|it| is_held(it));
             let shapes = Vec::from_iter(held.map(|parameter| {
@@ -261,15 +268,22 @@ impl StoredModel {
                 (&*parameter.name, dims)
             }));
             let stored = shapes.iter().filter(|(_, dims)| !dims.contains(&0));
-            weights.check(stored.map(|(name, dims)| (*name, &dims[..])))
+            let unused = (weights.shape(&lm_head)).filter(|_| has_score_head);
+            let stored = stored.map(|(name, dims)| (*name, &dims[..]));
+            weights.check(stored.chain(unused.map(|dims| (&*lm_head, dims))))
         };
         if let Some(base) = &self.base {
-            check(base, base_size, &Parameter::is_in_base)?;
+            let lacks =
+                |it: &Parameter| it.name == SCORE_WEIGHT && stored.config.num_labels.is_none();
+            check(base, base_size, &|it| it.is_in_base() && !lacks(it))?;
         }
         if let Some(adapter) = &self.adapter {
             let replaces =
                 |it: &Parameter| table_module(decoder, it).is_some() && adapter.contains(&it.name);
-            check(adapter, adapter_vocab_size, &|it| it.saved || replaces(it))?;
+            let lacks = |it: &Parameter| it.name == SCORE_WEIGHT && !adapter.contains(&it.name);
+            check(adapter, adapter_vocab_size, &|it| {
+                (it.saved && !lacks(it)) || replaces(it)
+            })?;
         }
         Ok(())
     }
@@ -339,6 +353,11 @@ impl StoredModel {
             .map(|part| part.flatten_all()?.to_dtype(DType::F32));
         Ok(Tensor::cat(&flat.collect::<Result<Vec<_>, _>>()?, 0)?)
     }
+}
+
+/// Whether `base` holds a parameter. A language model's files lack a new score head.
+fn is_in(base: &Weights, parameter: &Parameter) -> bool {
+    parameter.is_in_base() && (parameter.name != SCORE_WEIGHT || base.contains(SCORE_WEIGHT))
 }
 
 type BoxedReader<'a> = Box<dyn FnMut(Range<usize>) -> Result<Tensor> + 'a>;

@@ -1,22 +1,53 @@
 //! What a run optimises. Each loss is one file that implements [`Objective`].
 
+mod classify;
+mod completions;
+mod dpo;
+mod dpo_batch;
+mod dpo_loss;
+mod expr;
 mod forward;
+mod kto;
+mod log_probs;
 mod metrics;
 mod objective;
+mod predictions;
+mod reward;
+mod scores;
+mod sequences;
 mod sft;
 
 use std::sync::Arc;
 
 pub use forward::ForwardPass;
-pub use metrics::{MetricSums, TOKEN_ACCURACY};
-pub use objective::{Objective, TargetToken, count_targets};
+pub use metrics::{BatchSizes, ExampleSums, MetricSums, TOKEN_ACCURACY, count_targets};
+pub use objective::{Objective, ReferenceBatch, TargetToken, batch_rows};
+pub use predictions::{predicted_labels, targets};
+pub use scores::Scores;
 pub use sft::Sft;
 
-use crate::config::Settings;
+use crate::{
+    config::{Settings, TrainerKind},
+    load::Model,
+};
+use ft_data::ProblemType;
 
-/// The objective that the settings describe.
-pub fn from_settings(settings: &Settings) -> Arc<dyn Objective> {
-    Arc::new(Sft {
-        label_smoothing: settings.label_smoothing_factor as f32,
-    })
+/// The objective that the settings describe. A classifier's depends on the `model`'s labels.
+pub(crate) fn from_settings(settings: &Settings, model: &Model) -> Arc<dyn Objective> {
+    match settings.trainer {
+        TrainerKind::Dpo => Arc::new(dpo::Dpo::new(settings)),
+        TrainerKind::Kto => Arc::new(kto::Kto::new(settings)),
+        TrainerKind::Reward => Arc::new(reward::Reward {
+            center_rewards_coefficient: settings.center_rewards_coefficient.unwrap_or(0.0),
+        }),
+        // A plan that has not read the data has no labels, and every problem type costs the same.
+        TrainerKind::Classify => Arc::new(classify::Classify {
+            problem_type: (model.labels.as_ref()).map_or(ProblemType::SingleLabel, |it| it.problem_type),
+            num_labels: model.decoder.config.num_labels.unwrap_or_default(),
+            label_smoothing: settings.label_smoothing_factor,
+        }),
+        TrainerKind::Sft => Arc::new(Sft {
+            label_smoothing: settings.label_smoothing_factor as f32,
+        }),
+    }
 }

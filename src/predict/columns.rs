@@ -40,9 +40,8 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    /// `answer` is an example of the cells that each row gains. Unless `skips`, a row that cannot be
-    /// parsed is an error.
-    pub fn of(source: &DataSource, answer: &Fields, skips: bool) -> Result<Self> {
+    /// Unless `skips`, a row that cannot be parsed is an error.
+    pub fn of(source: &DataSource, skips: bool) -> Result<Self> {
         let (mut rows, mut first, mut columns) = (0, None, Columns::default());
         let mut samples = RowSamples::default();
         for read in input::rows(source) {
@@ -61,7 +60,6 @@ impl Survey {
             }
             columns.add(&row).map_err(BadConfig::mark)?;
         }
-        columns.add_answer(answer);
         Ok(Self {
             rows,
             first,
@@ -102,8 +100,14 @@ impl Columns {
         Ok(())
     }
 
-    /// Adds the answer's columns. A column of the input that has the name of one is renamed.
-    fn add_answer(&mut self, answer: &Fields) {
+    /// The name of the answer's first column.
+    pub fn first_added(&self) -> &str {
+        &self.all[self.places.len()].0
+    }
+
+    /// Adds the columns of `answer`, an example of the cells that each row gains. A column of the
+    /// input that has the name of one is renamed.
+    pub fn add_answer(&mut self, answer: &Fields) {
         for (name, example) in answer {
             if let Some(&place) = self.places.get(name) {
                 let mut new = format!("original_{name}");

@@ -11,7 +11,7 @@ use super::task::Task;
 use super::trained::Prompting;
 use crate::config::Settings;
 use ft_config::yaml;
-use ft_hub::{ModelFiles, Weights};
+use ft_hub::{Adapter, ModelFiles, Weights};
 
 /// The settings that change an answer by more than rounding. The devices and the batch size may differ.
 const SETTINGS: [&str; 13] = [
@@ -55,6 +55,14 @@ impl Fingerprint {
         Ok(Self(values))
     }
 
+    /// Adds the settings that decide how a classifier's texts are cut.
+    pub fn with_truncation(mut self, settings: &Settings) -> Self {
+        let (length, keep) = (settings.data.max_length, settings.data.truncation_mode);
+        self.0
+            .insert("max_length".into(), json!([length, keep.to_string()]));
+        self
+    }
+
     /// The names of the values that differ.
     pub fn differences<'a>(&'a self, other: &'a Self) -> Vec<&'a str> {
         let differing = (self.0.iter())
@@ -77,7 +85,12 @@ fn model_hash(settings: &Settings) -> Result<String> {
         hasher.update(&whole(&adapter.weights(adapter.lora(), &base, false)?)?.to_le_bytes());
         hasher.update(adapter.config().to_string().as_bytes());
     }
-    let configs = ["config.json", "generation_config.json"].map(|name| files.bytes(name));
+    let configs = [
+        "config.json",
+        "generation_config.json",
+        Adapter::SCORE_CONFIG,
+    ]
+    .map(|name| files.bytes(name));
     let others = files.tokenizer_files().chain(files.processor_files());
     for bytes in (configs.into_iter().flatten()).chain(others.map(|(_, bytes)| bytes)) {
         hasher.update(bytes);

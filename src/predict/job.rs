@@ -1,9 +1,8 @@
 //! Answers a file from its first row to its last, or from where an earlier run stopped.
 
-use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -12,12 +11,16 @@ use super::fingerprint::Fingerprint;
 use super::input::{self, Input, InputRow};
 use super::output::OutputClaim;
 use super::pipeline;
-use super::tally::Tally;
+use super::score_cells::score_cells;
+use super::scoring::RowScoring;
+use super::sink::AnswerSink;
 use super::task::{Answer, Task};
 use super::trained::Prompting;
 use crate::config::Settings;
-use crate::generate::Generator;
+use crate::engine::held_out_rows_at_once;
+use crate::generate::{Generator, Scorer};
 use ft_config::BadConfig;
+use ft_data::ScoredInput;
 use ft_data::source::{DataSource, Row};
 
 /// The files of `ft generate --input`.
@@ -41,44 +44,20 @@ impl FileJob {
         let skips = settings.data.skip_bad_rows;
         let source = (prompting.rules.columns()).and_then(|it| self.input.open(settings, it));
         let source = source.map_err(mark_unless_outage)?;
-        let Survey {
-            rows: total,
-            first,
-            samples,
-            columns,
-        } = Survey::of(&source, &task.example(), skips)?;
-        let (prompting, is_in_doubt) = prompting.for_rows(&samples, settings)?;
+        let mut survey = Survey::of(&source, skips)?;
+        survey.columns.add_answer(&task.example());
+        let (prompting, is_in_doubt) = prompting.for_rows(&survey.samples, settings)?;
         let claim = self.claim(&source, || Fingerprint::new(settings, task, &prompting))?;
-        let first = first.with_context(|| format!("{} has no rows to answer", self.input.name()));
-        let first = first.map_err(BadConfig::mark)?;
-        if !(claim.as_ref()).is_some_and(|it| it.format.is_columnar() && columns.schema.is_some()) {
-            for name in &columns.binary_only {
-                log::warn!(
-                    "the column `{name}` has values that only .parquet and .arrow output keep"
-                );
-            }
-        }
+        let first = self.first_row(&survey)?;
 
         let mut generator = load()?;
         let model = generator.models()[0].clone();
-        let prompter = prompting.prompter(&first, settings, &model)?;
-        prompting.log_columns(&prompter.columns_read(&samples), is_in_doubt);
-        drop(samples);
-        let mut output = claim.map(|claim| claim.open(&columns)).transpose()?;
-        let mut tally = Tally::new(total, output.is_some() || !io::stdout().is_terminal());
+        let prompter = prompting.prompter(first, settings, &model)?;
+        prompting.log_columns(&prompter.columns_read(&survey.samples), is_in_doubt);
+        drop(survey.samples);
+        let mut sink = AnswerSink::open(claim, (&survey.columns, survey.rows), &print, skips)?;
         let mut rows = input::rows(&source).peekable();
-        if let Some(output) = &mut output {
-            while !matches!(rows.peek(), Some(Err(_)))
-                && let next = rows.peek().and_then(|read| read.as_ref().ok())
-                && let Some(answer) = output.earlier_answer(next.map(|(row, _)| row))?
-                && let Some(Ok((row, _))) = rows.next()
-            {
-                output.rewrite(row, &answer)?;
-                tally.add(&answer, 0);
-            }
-            output.flush()?;
-        }
-        tally.resume();
+        sink.resume(&mut rows)?;
 
         let ask = |row: &InputRow, parsed: Row| {
             let locate = &|path: &Path| row.chunk.locate(path);
@@ -93,37 +72,85 @@ impl FileJob {
         };
         pipeline::run(&mut generator, rows, ask, settings, |finished| {
             for (row, results) in finished {
-                let (answer, tokens) = match results {
-                    Ok(results) if results.is_empty() => (Answer::default(), 0),
-                    Ok(results) => (
+                let answer = match results {
+                    Ok(results) if results.is_empty() => Ok((Answer::default(), 0)),
+                    Ok(results) => Ok((
                         task.answer(&results, &model.tokenizer)?,
                         results[0].tokens.len(),
-                    ),
-                    Err(error) if skips => {
-                        tally.skip(&error);
-                        (Answer::default(), 0)
-                    }
-                    Err(error) => return Err(self.bad_row(error, tally.rows)),
+                    )),
+                    Err(error) => Err(error),
                 };
-                match &mut output {
-                    Some(output) => output.write(row, &answer)?,
-                    None => print(&columns.json(&columns.joined(row.cells, &answer.cells)?))?,
-                }
-                tally.add(&answer, tokens);
+                sink.take(row, answer)?;
             }
-            tally.show();
-            output.as_mut().map_or(Ok(()), |output| output.flush())
+            sink.flush()
         })?;
+        sink.close(self.output.as_deref())
+    }
 
-        let formulas = output.map(|output| output.finish()).transpose()?;
-        let place = self.output.as_ref().map(|it| format!(": {}", it.display()));
-        tally.close(&place.unwrap_or_default());
-        if let Some(cells @ 1..) = formulas {
-            log::info!(
-                "{cells} cells start with an added ', so that a spreadsheet runs no formula"
-            );
+    /// As [`run`](Self::run), with a reward model or a classifier.
+    pub fn score(
+        &self,
+        (settings, task, prompting): (&Settings, &Task, &Prompting),
+        mut scorer: Scorer,
+        print: impl Fn(&str) -> Result<()>,
+    ) -> Result<()> {
+        let (skips, model) = (settings.data.skip_bad_rows, scorer.model().clone());
+        let source = (self.input.open(settings, Vec::new())).map_err(mark_unless_outage)?;
+        let mut survey = Survey::of(&source, skips)?;
+        let scoring = RowScoring::new(self.first_row(&survey)?, (settings, prompting), &model);
+        let scoring = scoring.map_err(BadConfig::mark)?;
+        let cells = |outputs: &[Vec<f32>]| score_cells(&model.head, outputs, task.logprobs);
+        let example = vec![vec![0.5; model.head.names.len()]; 1 + usize::from(scoring.has_pairs())];
+        survey.columns.add_answer(&cells(&example));
+        let fingerprint =
+            || Ok(Fingerprint::new(settings, task, prompting)?.with_truncation(settings));
+        let claim = self.claim(&source, fingerprint)?;
+        let mut sink = AnswerSink::open(claim, (&survey.columns, survey.rows), &print, skips)?;
+        let (mut rows, mut truncated) = (input::rows(&source).peekable(), 0);
+        sink.resume(&mut rows)?;
+
+        let at_once = held_out_rows_at_once(matches!(model.tokenizer.processor(), Ok(Some(_))));
+        while rows.peek().is_some() {
+            let (mut held, mut groups) = (Vec::new(), Vec::new());
+            for read in rows.by_ref().take(at_once) {
+                let (row, parsed) = read?;
+                let inputs = parsed.and_then(|parsed| match parsed.is_empty() {
+                    true => Ok(Vec::new()),
+                    false => (scoring.inputs(parsed.fields, &|path| row.chunk.locate(path)))
+                        .context(parsed.origin),
+                });
+                let sizes = inputs.map(|inputs| {
+                    let tokens = |it: &ScoredInput| it.prompt.input_ids.len();
+                    let sizes = (inputs.len(), inputs.iter().map(tokens).sum::<usize>());
+                    truncated += usize::from(inputs.iter().any(|it| it.is_truncated));
+                    groups.push(inputs);
+                    sizes
+                });
+                held.push((row, sizes));
+            }
+            let mut outputs = scorer.score(groups)?.into_iter();
+            for (row, sizes) in held {
+                let answer = sizes.map(|(inputs, tokens)| {
+                    let mut answer = Answer::default();
+                    if inputs > 0 {
+                        answer.cells = cells(&Vec::from_iter(outputs.by_ref().take(inputs)));
+                    }
+                    (answer, tokens)
+                });
+                sink.take(row, answer)?;
+            }
+            sink.flush()?;
         }
-        Ok(())
+        if truncated > 0 {
+            log::warn!("{truncated} texts were cut to max_length, as in training");
+        }
+        sink.close(self.output.as_deref())
+    }
+
+    fn first_row<'s>(&self, survey: &'s Survey) -> Result<&'s Row> {
+        let first = survey.first.as_ref();
+        (first.with_context(|| format!("{} has no rows to answer", self.input.name())))
+            .map_err(BadConfig::mark)
     }
 
     fn claim(
@@ -136,18 +163,6 @@ impl FileJob {
         };
         let claim = OutputClaim::new(path, self.overwrite, source, fingerprint()?);
         claim.map(Some).map_err(BadConfig::mark)
-    }
-
-    fn bad_row(&self, error: anyhow::Error, answered: u64) -> anyhow::Error {
-        let kept = match (&self.output, answered) {
-            (None, _) | (_, 0) => String::new(),
-            _ => format!(
-                ". The {answered} rows before it are kept, and the command goes on from there"
-            ),
-        };
-        BadConfig::mark(anyhow!(
-            "{error:#}. Fix the row, or add skip_bad_rows=true{kept}"
-        ))
     }
 }
 

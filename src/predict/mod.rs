@@ -4,7 +4,9 @@
 //! `trained` finds how the run was prompted, and `task` turns a prompt into requests and their results
 //! into cells. `pipeline` keeps the engine busy and puts the answers back in order. `output` keeps each
 //! answer in a `journal`, and writes its row through `table`. A job that is run again writes the
-//! journal's rows over what the file already has (`overlay`), and then goes on.
+//! journal's rows over what the file already has (`overlay`), and then goes on. For a reward model or
+//! a classifier, `scoring` makes the inputs and `score_cells` the cells. Both kinds of answer pass
+//! through `sink`.
 
 mod arrow;
 mod cell;
@@ -16,6 +18,9 @@ mod journal;
 mod output;
 mod overlay;
 mod pipeline;
+mod score_cells;
+mod scoring;
+mod sink;
 mod table;
 mod tally;
 mod task;
@@ -23,5 +28,7 @@ mod trained;
 
 pub(crate) use input::Input;
 pub(crate) use job::FileJob;
+pub(crate) use score_cells::score_cells;
+pub(crate) use scoring::RowScoring;
 pub(crate) use task::{Answer, Task};
 pub(crate) use trained::{DATA_KEYS, Prompting};

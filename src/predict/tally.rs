@@ -50,7 +50,7 @@ impl Tally {
     pub fn add(&mut self, answer: &Answer, tokens: usize) {
         self.rows += 1;
         self.cut_short += u64::from(answer.is_cut_short);
-        self.unanswered += u64::from(answer.text().is_none());
+        self.unanswered += u64::from(answer.cells.is_empty());
         self.tokens += tokens;
         self.bar.inc(1);
     }
@@ -82,8 +82,8 @@ impl Tally {
         }
     }
 
-    /// Logs what was done. `place` says where the rows are.
-    pub fn close(self, place: &str) {
+    /// Logs what was done. `place` says where the rows are, and `column` has their answers.
+    pub fn close(self, place: &str, column: &str) {
         self.bar.finish_and_clear();
         let (total, seconds) = (self.rows, self.started.elapsed().as_secs_f64());
         let speed = match self.tokens {
@@ -105,7 +105,7 @@ impl Tally {
         }
         if self.unanswered > 0 {
             log::warn!(
-                "{} of {total} rows are empty or were skipped, and their `completion` is null",
+                "{} of {total} rows are empty or were skipped, and their `{column}` is null",
                 self.unanswered
             );
         }

@@ -8,7 +8,7 @@ use crate::generate::{Completion, FinishReason, Request, SamplingParams};
 use ft_data::source::Fields;
 use ft_data::{Prompt, Tokenizer};
 
-const COMPLETION: &str = "completion";
+pub(super) const COMPLETION: &str = "completion";
 
 /// To write an answer, or to pick one of `choices` if there are any.
 #[derive(Serialize, Deserialize)]
@@ -145,6 +145,6 @@ fn token_entry(token: &str, id: u32, logprob: f64) -> Value {
 }
 
 /// A number with only the digits that an f32 has, which is what the model computed it in.
-fn short(number: f64) -> Value {
+pub(super) fn short(number: f64) -> Value {
     json!((number as f32).to_string().parse().unwrap_or(number))
 }

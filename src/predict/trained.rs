@@ -22,6 +22,7 @@ pub(crate) const DATA_KEYS: &[&str] = &[
     "skip_bad_rows",
     "template_date",
     "max_image_tokens",
+    "max_length",
 ];
 
 /// How a user's text or a row becomes a prompt.
@@ -49,7 +50,8 @@ impl Prompting {
             let makes = |target: &str| mappings.iter().any(|it| it.contains_key(target));
             self.rules.may_be_plain =
                 !(trained.data.assistant_only_loss || makes("instruction") || makes("messages"));
-            if makes("text") && !names_columns && input.is_some() {
+            let is_scored = trained.trainer.has_score_head();
+            if makes("text") && !names_columns && input.is_some() && !is_scored {
                 log::warn!(
                     "the run was trained on whole texts, which do not say where an answer starts. To \
                      prompt with less than a whole text, set dataset_columns='{{prompt: TEMPLATE}}'"
@@ -57,6 +59,11 @@ impl Prompting {
             }
             let data = &mut settings.data;
             data.template_date = data.template_date.or(trained.data.template_date);
+            if is_scored {
+                data.max_length = data.max_length.or(trained.data.max_length);
+                data.truncation_mode = trained.data.truncation_mode;
+                data.max_image_tokens = data.max_image_tokens.or(trained.data.max_image_tokens);
+            }
             if !names_columns {
                 data.dataset_text_field = trained.data.dataset_text_field;
             }

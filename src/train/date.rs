@@ -4,7 +4,7 @@ use anyhow::Result;
 use jiff::civil::DateTime;
 
 use crate::{checkpoint::RunFolder, config::Settings, load::model_limits};
-use ft_data::{Data, Tokenizer};
+use ft_data::Data;
 use ft_hub::ModelFiles;
 use ft_models::DecoderConfig;
 use ft_runtime::comm::World;
@@ -33,7 +33,7 @@ fn of_run(settings: &Settings, files: &ModelFiles, folder: &RunFolder) -> Result
     let gives_its_tokens = |date: DateTime| {
         let mut settings = settings.clone();
         settings.data.template_date = Some(date);
-        let (tokenizer, additions) = Tokenizer::for_settings(files, &settings.data).ok()?;
+        let (tokenizer, additions) = crate::load::tokenizer(&settings, files).ok()?;
         (tokenizer.chat_template()).filter(|source| source.contains("strftime_now"))?;
         let config = DecoderConfig::from_json(&files.config().ok()?).ok()?;
         let limits = model_limits(&config, &additions);

@@ -16,11 +16,11 @@ use candle_core::{DType, Tensor};
 use super::reporter::Reporter;
 use crate::{
     checkpoint::{
-        GatheredTensor, ModelCard, PromptFormat, RankWriter, RunFolder, SavedShards, SharedFolder,
-        Sidecars, Snapshot, TrainerState, open_together, restore, save_adapter, save_model,
-        save_model_configs,
+        GatheredTensor, ModelCard, PromptFormat, RankWriter, RunFolder, SavedShards, ScoreConfig,
+        SharedFolder, Sidecars, Snapshot, TrainerState, open_together, restore, save_adapter,
+        save_model, save_model_configs,
     },
-    config::{Dtype, Settings, optimizer_step},
+    config::{Dtype, Settings, TrainerKind, optimizer_step},
     engine::Engine,
     load::Model,
 };
@@ -77,6 +77,8 @@ struct Writer {
     eos_token: Option<String>,
     stop_tokens: Vec<u32>,
     prompt_format: PromptFormat,
+    score_head: Option<ScoreConfig>,
+    pad_token: Option<String>,
 }
 
 impl Saver {
@@ -100,7 +102,16 @@ impl Saver {
         }
         let base = Arc::new(base);
         let full_model = (!matches!(model.method, Method::Lora(_))).then(|| base.clone());
+        let has_score_head = model.decoder.config.num_labels.is_some();
+        // Preparing the data has refused a `pad_token` that is not in the vocabulary.
+        let pad_id = (tokenizer
+            .pad_id(settings.pad_token.as_deref())
+            .ok()
+            .flatten())
+        .filter(|_| has_score_head);
         let writer = |folder| Writer {
+            score_head: has_score_head.then(|| ScoreConfig::new(model.labels.as_ref(), pad_id)),
+            pad_token: pad_id.and_then(|id| tokenizer.token(id)),
             folder,
             settings: settings.clone(),
             base,
@@ -379,6 +390,10 @@ impl Writer {
             prompt_format: Some(self.prompt_format),
             dataset: self.settings.data.dataset_name.as_deref(),
             quantization: self.quantization,
+            score_head: self.score_head.as_ref(),
+            pad_token: self.pad_token.as_deref(),
+            max_length: (self.settings.data.max_length)
+                .filter(|_| self.settings.trainer == TrainerKind::Classify),
         }
     }
 

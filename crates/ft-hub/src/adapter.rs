@@ -14,7 +14,7 @@ use crate::weights::Weights;
 use ft_models::UnusedTensors;
 use ft_models::nn::{
     ModuleLayout,
-    layout::HEAD,
+    layout::{HEAD, SCORE_WEIGHT},
     lora_config::{LoraConfig, TOKEN_ROWS, parameter_name},
 };
 
@@ -31,6 +31,9 @@ pub struct Adapter {
 impl Adapter {
     pub const CONFIG: &str = "adapter_config.json";
     pub const WEIGHTS: &str = "adapter_model.safetensors";
+    /// The labels and the padding token of a score head, which PEFT does not save. It cannot be a
+    /// `config.json`, since transformers would then take the folder for a whole model.
+    pub const SCORE_CONFIG: &str = "score_config.json";
 
     pub(crate) fn read(location: ModelLocation) -> Result<Self> {
         let path = location.fetch(Self::CONFIG)?;
@@ -92,6 +95,13 @@ impl Adapter {
         Ok((stored.copied().unwrap_or(base)).max(last_token.map_or(0, |id| id as usize + 1)))
     }
 
+    /// The number of outputs of the adapter's score head, if it has one. This downloads the
+    /// adapter's weights.
+    pub fn num_labels(&self) -> Result<Option<usize>> {
+        let weights = self.tensors(ModuleLayout::Text)?;
+        Ok((weights.shape(SCORE_WEIGHT)).and_then(|dims| dims.first().copied()))
+    }
+
     /// Downloads the adapter's tensors, under the model's parameter names: the two factors of each
     /// adapted layer, the parameters of `modules_to_save`, the trainable token rows, and a frozen
     /// embedding or head that replaces the base's, as after resizing the vocabulary.
@@ -101,6 +111,12 @@ impl Adapter {
     /// or left over is an error.
     pub fn weights(&self, lora: &LoraConfig, base: &Weights, tied: bool) -> Result<Weights> {
         let (mut weights, embedding) = (self.tensors(base.layout())?, base.layout().embedding());
+        if lora.has_score_head() {
+            let is_of_lm_head = |name: &&str| name.split('.').next() == Some(HEAD);
+            for name in Vec::from_iter(weights.names().filter(is_of_lm_head).map(String::from)) {
+                weights.remove(&name);
+            }
+        }
         // PEFT may store an unchanged copy of the base's embedding or head, as when the head has
         // LoRA.
         for module in [embedding, HEAD] {

@@ -317,6 +317,7 @@ fn is_tokenizer_file(name: &str) -> bool {
 fn small_files(location: &ModelLocation) -> Result<BTreeMap<String, SmallFile>> {
     let is_wanted = |name: &&String| {
         [CONFIG, "generation_config.json", QuantizationConfig::FILE].contains(&name.as_str())
+            || *name == Adapter::SCORE_CONFIG
             || PROCESSOR_FILES.contains(&name.as_str())
             || is_tokenizer_file(name)
     };

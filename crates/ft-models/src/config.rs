@@ -4,11 +4,14 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_core::DType;
 use serde_json::Value;
 
+use crate::classifiers;
 use crate::families::{TEXT_FAMILIES, VISION_FAMILIES};
 use crate::family::{Family, TextModel, VisionFamily};
 use crate::fields::{Fields, MAX_VOCAB_SIZE};
 use crate::nn::{
-    EmbeddingConfig, Head, LmHead, Method, ModuleLayout, Parameters, Scope, layout::HEAD,
+    EmbeddingConfig, Head, LmHead, Method, ModuleLayout, Parameters, Scope,
+    layout::{HEAD, SCORE},
+    score_head,
 };
 use crate::rope::Rope;
 use crate::vision::{Vision, VisionConfig};
@@ -35,6 +38,8 @@ pub struct DecoderConfig {
     pub context: usize,
     /// Whether the head shares the embedding's weight: `tie_word_embeddings`.
     pub tied: bool,
+    /// If set, the model has a score head with this many outputs, and no LM head.
+    pub num_labels: Option<usize>,
     /// The embedding's `padding_idx`, whose row gets no gradient from the lookup.
     pub pad_token_id: Option<u32>,
     /// The type of the checkpoint's weights, if the config gives it.
@@ -59,11 +64,28 @@ impl DecoderConfig {
             Some(family) => Self::vision_language(family, json),
             None => text_family(json).and_then(|family| Self::text(family, json)),
         }
+        .and_then(|config| config.with_head(classifiers::num_labels(json)?))
         .context("cannot use the model's config.json")
+    }
+
+    /// The same model with a score head of `num_labels` outputs, or with `None` its LM head. It
+    /// refuses a family that transformers cannot load with a score head.
+    pub fn with_head(self, num_labels: Option<usize>) -> Result<Self> {
+        if num_labels.is_some() {
+            classifiers::class_of(self.model_type())?;
+        }
+        Ok(Self { num_labels, ..self })
+    }
+
+    fn model_type(&self) -> &'static str {
+        (self.multimodal.as_ref()).map_or(self.family.model_type, |(family, _)| family.model_type)
     }
 
     /// The model's class in transformers.
     pub fn architecture(&self) -> String {
+        if let (Some(_), Ok(class)) = (self.num_labels, classifiers::class_of(self.model_type())) {
+            return class;
+        }
         match &self.multimodal {
             Some((family, _)) => format!("{}ForConditionalGeneration", family.name),
             None => format!("{}ForCausalLM", self.family.name),
@@ -93,9 +115,14 @@ impl DecoderConfig {
         };
         let scope = Scope::new(parameters, self.layout().decoder());
         let text = (self.family.model)(&self.fields, scope, tokens)?;
-        let (scope, tied_to) = (Scope::new(parameters, HEAD), &text.embed_tokens);
-        let tied_to = self.tied.then_some(tied_to);
-        let head = LmHead::new(scope, tokens, tied_to, text.final_logit_softcapping);
+        let head = match self.num_labels {
+            Some(labels) => score_head(Scope::new(parameters, SCORE), self.hidden_size, labels),
+            None => {
+                let (scope, tied_to) = (Scope::new(parameters, HEAD), &text.embed_tokens);
+                let tied_to = self.tied.then_some(tied_to);
+                LmHead::new(scope, tokens, tied_to, text.final_logit_softcapping)
+            }
+        };
         let vision = self.multimodal.as_ref().zip(self.vision.clone());
         let vision = vision.map(|((family, fields), config)| {
             ensure!(
@@ -136,6 +163,7 @@ impl DecoderConfig {
             hidden_size: fields.hidden_size()?,
             context: fields.context()?,
             tied: fields.flag("tie_word_embeddings")?,
+            num_labels: None,
             pad_token_id: padding_idx(&fields, vocab_size)?,
             dtype: checkpoint_dtype(&fields)?,
             initializer_range: fields.optional("initializer_range")?.unwrap_or(0.02),
@@ -208,16 +236,20 @@ fn text_family(json: &Value) -> Result<&'static Family> {
     })
 }
 
-/// Refuses a class in `architectures` that is not `name` followed by one of `suffixes`, such as a
-/// sequence classifier, whose checkpoint has another head.
+/// Refuses a class in `architectures` that is neither a sequence classifier nor `name` followed by
+/// one of `suffixes`, such as a token classifier, whose checkpoint has another head.
 fn check_architectures(json: &Value, name: &str, suffixes: &[&str]) -> Result<()> {
+    let classifier = classifiers::class_of(json["model_type"].as_str().unwrap_or_default());
     for class in json["architectures"].as_array().into_iter().flatten() {
         // Ministral's published configs name either its own class or Mistral's.
         let normalised = |class: &str| class.to_lowercase().replace("ministral", "mistral");
         let given = normalised(class.as_str().unwrap_or_default());
         let is_given = |suffix| given == normalised(&format!("{name}{suffix}"));
+        // `with_head` refuses a family that has no classifier, and gives the reason.
+        let is_classifier = classifiers::is_class(class)
+            && (classifier.as_ref()).map_or(true, |own| given == normalised(own));
         ensure!(
-            suffixes.iter().any(is_given),
+            is_classifier || suffixes.iter().any(is_given),
             "`architectures` names {class}, but of {} models only {name}{} is supported",
             json["model_type"],
             suffixes[0]

@@ -1,6 +1,7 @@
 //! The models that ft trains. A family in `families/` assembles the shared layers of [`nn`] from a
 //! `config.json`, and [`Decoder`] emits its forward pass as a graph.
 
+mod classifiers;
 pub mod config;
 mod decoder;
 mod families;

@@ -3,6 +3,7 @@
 mod chat;
 mod lines;
 mod sampling;
+mod score;
 mod work;
 
 use std::io;
@@ -12,12 +13,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::generation_settings::{self, is_flag, starts_settings};
-use crate::checkpoint::PromptFormat;
+use crate::checkpoint::{PromptFormat, ScoreConfig};
 use crate::config::{Settings, Sources};
 use crate::launch::{self, Nodes, Work};
 use crate::predict::{DATA_KEYS, FileJob, Input, Prompting};
 use ft_config::BadConfig;
 use ft_data::PromptRules;
+use ft_hub::ModelFiles;
 use ft_runtime::comm::World;
 use sampling::{SamplingArgs, flag_for};
 pub(super) use work::Generation;
@@ -57,6 +59,15 @@ pub(super) struct Args {
     #[arg(long)]
     json: bool,
 
+    /// For a reward model or a classifier, the answer to the prompt that is to be scored
+    #[arg(
+        long,
+        value_name = "TEXT",
+        allow_hyphen_values = true,
+        conflicts_with = "input"
+    )]
+    completion: Option<String>,
+
     /// The system message of a chat or of an Alpaca prompt
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system: Option<String>,
@@ -88,6 +99,10 @@ impl Args {
         )?;
         let task = self.sampling.task(settings.seed).map_err(BadConfig::mark)?;
         self.check().map_err(BadConfig::mark)?;
+        // A model that cannot be opened is reported when it is loaded, after the files are checked.
+        let is_scored = has_score_head(&settings).unwrap_or(false);
+        self.check_head(is_scored, &settings)
+            .map_err(BadConfig::mark)?;
         let mut prompting = Prompting {
             format: (self.raw.then_some(PromptFormat::Plain))
                 .or(self.chat.then_some(PromptFormat::Chat)),
@@ -96,7 +111,7 @@ impl Args {
                 ..PromptRules::default()
             },
         };
-        if self.input.is_some() || !task.choices.is_empty() {
+        if is_scored || self.input.is_some() || !task.choices.is_empty() {
             let given = Vec::from_iter(words.iter().filter_map(|word| Settings::key_of(word)));
             (prompting.follow_run(&mut settings, &given, self.input.as_deref()))
                 .map_err(BadConfig::mark)?;
@@ -119,6 +134,8 @@ impl Args {
         let work = Generation {
             prints_json: self.json || task.logprobs,
             images: self.image,
+            is_scored,
+            completion: self.completion,
             prompts,
             task,
             prompting,
@@ -168,6 +185,25 @@ impl Args {
         Ok(words)
     }
 
+    /// Refuses what has no meaning for the model's kind of head.
+    fn check_head(&self, is_scored: bool, settings: &Settings) -> Result<()> {
+        let name = &self.model;
+        if let Some(flag) = self.sampling.writing_flag().filter(|_| is_scored) {
+            bail!("{name} is a reward model or a classifier, and writes no text: remove {flag}");
+        }
+        let options = [
+            self.completion.as_ref().map(|_| "--completion"),
+            settings.data.max_length.map(|_| "`max_length`"),
+        ];
+        match options.into_iter().flatten().find(|_| !is_scored) {
+            Some(option) => bail!(
+                "{option} has no effect on `ft generate` with a language model such as {name}, and \
+                 is for reward models and classifiers: remove it"
+            ),
+            None => Ok(()),
+        }
+    }
+
     fn check(&self) -> Result<()> {
         if let Some(missing) = self.image.iter().find(|file| !file.is_file()) {
             bail!("--image {}: there is no such file", missing.display());
@@ -183,4 +219,11 @@ impl Args {
             _ => Ok(()),
         }
     }
+}
+
+/// Whether the model is a reward model or a classifier.
+fn has_score_head(settings: &Settings) -> Result<bool> {
+    let revision = settings.model_revision.as_deref();
+    let files = ModelFiles::open(&settings.model_name_or_path, revision)?;
+    Ok(ScoreConfig::of(&files)?.is_some())
 }

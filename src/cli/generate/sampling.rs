@@ -19,6 +19,8 @@ const WRITING: [&str; 7] = [
     "top_logprobs",
 ];
 
+const MAX_NEW_TOKENS: usize = 256;
+
 #[derive(clap::Args)]
 pub(super) struct SamplingArgs {
     /// The most tokens in an answer
@@ -26,7 +28,7 @@ pub(super) struct SamplingArgs {
         long,
         alias = "max_new_tokens",
         value_name = "N",
-        default_value_t = 256
+        default_value_t = MAX_NEW_TOKENS
     )]
     max_new_tokens: usize,
 
@@ -58,7 +60,7 @@ pub(super) struct SamplingArgs {
     #[arg(long, value_name = "A,B,C", allow_hyphen_values = true, conflicts_with_all = WRITING)]
     choices: Vec<String>,
 
-    /// Give the log-probability of each token of the answer, or of each of --choices, as JSON
+    /// Give the log-probability of each token of the answer, or of each of --choices, or a classifier's logits, as JSON
     #[arg(long)]
     logprobs: bool,
 
@@ -68,6 +70,22 @@ pub(super) struct SamplingArgs {
 }
 
 impl SamplingArgs {
+    /// A flag that is given, and that only a model which writes text can follow.
+    pub fn writing_flag(&self) -> Option<&'static str> {
+        let flags = [
+            ("--max-new-tokens", self.max_new_tokens != MAX_NEW_TOKENS),
+            ("--temperature", self.temperature.is_some()),
+            ("--top-k", self.top_k.is_some()),
+            ("--top-p", self.top_p.is_some()),
+            ("--min-p", self.min_p.is_some()),
+            ("--repetition-penalty", self.repetition_penalty.is_some()),
+            ("--stop", !self.stop.is_empty()),
+            ("--choices", !self.choices.is_empty()),
+            ("--top-logprobs", self.top_logprobs.is_some()),
+        ];
+        (flags.into_iter()).find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+
     pub fn task(&self, seed: u64) -> Result<Task> {
         let is_limited = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
         let temperature = (self.temperature).unwrap_or(if is_limited { 1.0 } else { 0.0 });

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_core::{DType, Device, Tensor};
 
 use super::architecture::{Architecture, Description, GgufModel, HeadWeight};
@@ -16,6 +16,7 @@ use super::tensors::StoredTensor;
 use super::vocabulary;
 use crate::export::{ExportDtype, ExportSource, merge::MergedWeight};
 use crate::load::model_config;
+use ft_config::BadConfig;
 use ft_models::{
     Decoder,
     nn::{ModelPart, Parameter, layout::HEAD},
@@ -49,6 +50,13 @@ impl GgufWriter {
     pub fn new(source: &ExportSource, with_projector: bool) -> Result<Self> {
         let decoder = Decoder::frozen(model_config(&source.files)?);
         let class = decoder.config.architecture();
+        ensure!(
+            decoder.config.num_labels.is_none(),
+            BadConfig::mark(anyhow!(
+                "a reward model or a classifier ({class}) is not supported, since llama.cpp would \
+                 not give its scores; use --format hf"
+            ))
+        );
         ensure!(
             !class.starts_with("PaliGemma"),
             "llama.cpp does not have PaliGemma; use --format hf"

@@ -109,8 +109,8 @@ fn what_is_not_supported_or_makes_no_sense_is_refused_by_name() {
         ("model_type", json!("mixtral"), "mixtral"),
         (
             "architectures",
-            json!(["LlamaForSequenceClassification"]),
-            "SequenceClassification",
+            json!(["LlamaForTokenClassification"]),
+            "TokenClassification",
         ),
         (
             "auto_map",

@@ -2,6 +2,10 @@
 
 /// The module path of the output head.
 pub const HEAD: &str = "lm_head";
+/// The module path of the score head, which a classifier or a reward model has in place of [`HEAD`].
+pub const SCORE: &str = "score";
+/// The name of the score head's only parameter.
+pub const SCORE_WEIGHT: &str = "score.weight";
 /// The module path of a text model's input embedding.
 pub const EMBEDDING: &str = "model.embed_tokens";
 

@@ -4,7 +4,7 @@ use super::{EmbeddingConfig, Head, Linear, Method, Parallel, Pass, Scope, ShardA
 use super::{TokenEmbedding, TokenRows, layout::HEAD};
 use ft_graph::{
     Builder, Shape, Value,
-    ops::{TokenLogProbs, VocabParallelLogProbs, soft_cap},
+    ops::{LogitMoments, TokenLogProbs, VocabParallelLogProbs, soft_cap},
 };
 
 /// The language-modelling head: a linear layer with an output for each token of the vocabulary.
@@ -46,6 +46,53 @@ impl LmHead {
             soft_cap,
         }
     }
+
+    /// A head whose logits are the outputs of `linear`.
+    pub(super) fn plain(linear: Linear) -> Self {
+        Self {
+            linear,
+            token_rows: None,
+            soft_cap: None,
+        }
+    }
+
+    /// The softmax statistics of all partitions of the head, and the targets as those number them.
+    fn statistics(
+        &self,
+        g: &mut Builder,
+        pass: &Pass,
+        [hidden, targets]: [Value; 2],
+        smoothing: f32,
+        moments: bool,
+    ) -> [Value; 2] {
+        let (hidden, weight) = self.linear.as_one_matmul(g, pass, hidden);
+        // Trainable rows and frozen rows are combined like two shards of a vocab-parallel head.
+        let (targets, weights) = match &self.token_rows {
+            Some(rows) => (
+                rows.stacked_rows(g, targets),
+                vec![rows.values.value(g), weight],
+            ),
+            None => (targets, vec![weight]),
+        };
+        let op = VocabParallelLogProbs {
+            soft_cap: self.soft_cap,
+            smoothing,
+            vocabulary: weights.iter().map(|&weight| g.dims(weight)[0]).sum(),
+            moments,
+            saves_weighted_rows: false,
+        };
+        let (mut partitions, mut rows_before) = (Vec::new(), 0);
+        for weight in weights {
+            let first = g.fill(Shape::new(DType::U32, []), rows_before as f64);
+            partitions.push(g.apply(op, &[hidden, weight, targets, first]));
+            rows_before += g.dims(weight)[0];
+        }
+        let statistics = match partitions[..] {
+            [whole] => whole,
+            _ => g.concat(&partitions, 0),
+        };
+        [statistics, targets]
+    }
 }
 
 impl Head for LmHead {
@@ -67,31 +114,25 @@ impl Head for LmHead {
         smoothing: f32,
     ) -> TokenLogProbs {
         g.module(HEAD, |g| {
-            let (hidden, weight) = self.linear.as_one_matmul(g, pass, hidden);
-            // Trainable rows and frozen rows are combined like two shards of a vocab-parallel head.
-            let (targets, weights) = match &self.token_rows {
-                Some(rows) => (
-                    rows.stacked_rows(g, targets),
-                    vec![rows.values.value(g), weight],
-                ),
-                None => (targets, vec![weight]),
-            };
-            let op = VocabParallelLogProbs {
-                soft_cap: self.soft_cap,
-                smoothing,
-                vocabulary: weights.iter().map(|&weight| g.dims(weight)[0]).sum(),
-            };
-            let (mut partitions, mut rows_before) = (Vec::new(), 0);
-            for weight in weights {
-                let first = g.fill(Shape::new(DType::U32, []), rows_before as f64);
-                partitions.push(g.apply(op, &[hidden, weight, targets, first]));
-                rows_before += g.dims(weight)[0];
-            }
-            let statistics = match partitions[..] {
-                [whole] => whole,
-                _ => g.concat(&partitions, 0),
-            };
+            let [statistics, targets] =
+                self.statistics(g, pass, [hidden, targets], smoothing, false);
             VocabParallelLogProbs::per_token(g, statistics, targets)
+        })
+    }
+
+    fn log_probs_and_moments(
+        &self,
+        g: &mut Builder,
+        pass: &Pass,
+        hidden: Value,
+        targets: Value,
+    ) -> (TokenLogProbs, LogitMoments) {
+        g.module(HEAD, |g| {
+            let [statistics, targets] = self.statistics(g, pass, [hidden, targets], 0.0, true);
+            (
+                VocabParallelLogProbs::per_token(g, statistics, targets),
+                VocabParallelLogProbs::moments(g, statistics, targets),
+            )
         })
     }
 

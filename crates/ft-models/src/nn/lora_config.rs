@@ -18,7 +18,7 @@ pub use modules::{Modules, Pattern};
 use modules::{is_named, lineage};
 pub use token_indices::{TOKEN_ROWS, TokenIndices};
 
-use super::layout::{HEAD, ModelPart, ModuleLayout};
+use super::layout::{HEAD, ModelPart, ModuleLayout, SCORE};
 
 const MAX_RANK: usize = 1 << 16;
 
@@ -120,6 +120,29 @@ impl LoraConfig {
         is_listed(module)
     }
 
+    /// Whether the adapter is for a model with a score head: PEFT's task type `SEQ_CLS`.
+    pub fn has_score_head(&self) -> bool {
+        self.modules_to_save.contains(SCORE)
+    }
+
+    /// Fits the config to a model with a score head, which trains in full, as in PEFT. An adapter
+    /// of a language model loses what it had for the LM head.
+    pub fn for_score_head(mut self) -> Self {
+        if self.from_adapter {
+            if self.ensure_weight_tying && self.saves(HEAD) {
+                self.modules_to_save.insert("embed_tokens".into());
+            }
+            self.modules_to_save.remove(HEAD);
+            if let Modules::Names(names) = &mut self.targets {
+                names.remove(HEAD);
+            }
+        }
+        self.modules_to_save.insert(SCORE.into());
+        self.ensure_weight_tying = false;
+        self.trainable_tokens.head.clear();
+        self
+    }
+
     /// Whether a tied model's head and embedding become two tensors.
     ///
     /// PEFT trains a copy of each module to save, so saving either one ends the tie. Both start
@@ -185,7 +208,7 @@ impl LoraConfig {
             let missing = ids - &BTreeSet::from_iter(listed.iter().copied());
             listed.extend(missing);
         }
-        if shares_rows {
+        if shares_rows || self.has_score_head() {
             self.trainable_tokens.head.clear();
         }
     }
@@ -275,7 +298,8 @@ impl LoraConfig {
 
     /// Whether `targets` and the other filters pick `module` for an adapter.
     fn selects(&self, module: &str) -> bool {
-        if self.exclude.contains(module) || self.saves(module) {
+        let is_absent = module == HEAD && self.has_score_head();
+        if is_absent || self.exclude.contains(module) || self.saves(module) {
             return false;
         }
         match &self.targets {

@@ -18,6 +18,7 @@ mod parameter;
 mod pass;
 mod per_layer;
 mod scope;
+mod score_head;
 mod token_embedding;
 mod token_rows;
 
@@ -39,5 +40,6 @@ pub(crate) use pass::rope_table_name;
 pub use pass::{KvCache, Pass, RowKind, feed};
 pub(crate) use per_layer::{PerLayerEmbedding, PerLayerGate};
 pub use scope::Scope;
+pub(crate) use score_head::score_head;
 pub(crate) use token_embedding::{EmbeddingConfig, TokenEmbedding};
 pub use token_rows::TokenRows;

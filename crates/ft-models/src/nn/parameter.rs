@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{LoraConfig, ModelPart};
+use super::{LoraConfig, ModelPart, layout::SCORE};
 use crate::formats::{Dense, FormattedWeight, WeightFormat, WeightSource, WeightTensor};
 use ft_graph::{Builder, Mesh, Partition, Shape, Sharding, Value};
 
@@ -263,7 +263,7 @@ pub struct Parameters<'a> {
     pub method: &'a Method,
     /// The dtype of frozen matrices. All other parameters are f32.
     pub frozen: DType,
-    /// The parts of the model that do not train, whatever the method.
+    /// The parts of the model that do not train, whatever the method. A score head is in none.
     pub frozen_parts: &'a [ModelPart],
     pub all: Vec<Parameter>,
 }
@@ -301,7 +301,7 @@ impl Parameters<'_> {
         let trainable = saved
             && !is_buffer
             && part != ModelPart::PoolingHead
-            && !self.frozen_parts.contains(&part);
+            && (module == SCORE || !self.frozen_parts.contains(&part));
         // An adapter is saved in f32, so a frozen tensor in it is kept in f32 to be saved
         // unrounded.
         let in_adapter = saved && matches!(self.method, Method::Lora(_));

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{LoraConfig, Modules, Pattern, TokenIndices};
+use crate::nn::layout::SCORE;
 
 /// The values of `init_lora_weights` that leave the base model's weights unchanged. With the others
 /// (PiSSA, OLoRA, LoftQ, ...), PEFT modifies the base as it loads the adapter.
@@ -52,6 +53,10 @@ impl LoraConfig {
                 .set(key, value)
                 .with_context(|| format!("`{key}` is {value}"))?;
         }
+        // PEFT adds the head to `modules_to_save` whenever it loads such an adapter.
+        if json["task_type"] == "SEQ_CLS" {
+            config.modules_to_save.insert(SCORE.into());
+        }
         config.check_numbers()?;
         Ok(config)
     }
@@ -84,7 +89,7 @@ impl LoraConfig {
                 );
             }
             "peft_type" => {}
-            "task_type" if value == "CAUSAL_LM" => {}
+            "task_type" if value == "CAUSAL_LM" || value == "SEQ_CLS" => {}
             "bias" if value == "none" => {}
             "init_lora_weights"
                 if value.is_boolean() || BASE_PRESERVING_INITS.iter().any(|init| value == init) => {
@@ -101,7 +106,7 @@ impl LoraConfig {
     pub fn to_json(&self, base: &str, revision: Option<&str>) -> Value {
         let mut json = json!({
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": if self.has_score_head() { "SEQ_CLS" } else { "CAUSAL_LM" },
             "base_model_name_or_path": base,
             "revision": revision,
             "inference_mode": true,

@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 
 use super::{LoraConfig, Modules, is_named, lineage};
-use crate::nn::{ModuleLayout, Parameter, ParameterRole, layout::HEAD};
+use crate::nn::{
+    ModuleLayout, Parameter, ParameterRole,
+    layout::{HEAD, SCORE},
+};
 use ft_config::spelling::did_you_mean;
 
 /// The paths of a model's modules that hold parameters.
@@ -28,6 +31,9 @@ impl ModelModules {
                 ParameterRole::Linear => linears.insert(parameter.module().into()),
                 _ => others.insert(parameter.module().into()),
             };
+        }
+        if others.contains(SCORE) {
+            linears.remove(HEAD);
         }
         Self {
             linears,
@@ -56,6 +62,9 @@ impl ModelModules {
             BTreeSet::from_iter(self.linears.iter().map(String::as_str)),
             self.tied,
         );
+        if self.others.contains(SCORE) {
+            lora = lora.for_score_head();
+        }
         let leaves = self.linears.iter().chain(&self.others);
         let modules: BTreeSet<&str> = leaves.flat_map(|path| lineage(path)).collect();
         lora.layout = ModuleLayout::of(modules.iter().copied());

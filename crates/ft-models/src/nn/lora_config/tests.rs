@@ -114,7 +114,7 @@ fn settings_that_would_train_the_wrong_modules_are_refused() {
 #[test]
 fn adapter_fields_that_are_not_supported_are_refused_by_name() {
     let refused = json!({
-        "peft_type": "IA3", "task_type": "SEQ_CLS", "use_qalora": true, "bias": "all", "lora_bias": true,
+        "peft_type": "IA3", "task_type": "TOKEN_CLS", "use_qalora": true, "bias": "all", "lora_bias": true,
         "init_lora_weights": "pissa", "trainable_token_indices": [1, 1], "layer_replication": [[0, 1]],
         "target_parameters": ["w"], "a_field_from_a_later_peft": 1, "layers_pattern": "h",
         "r": 0, "lora_alpha": "big", "lora_dropout": 1.0, "modules_to_save": 3,
