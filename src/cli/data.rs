@@ -8,17 +8,18 @@ use indicatif::HumanCount;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::data_labels::{LabelView, show_bars};
 use super::output::{print, print_json, print_styled};
 use super::settings::SettingsArgs;
 use crate::{config::Settings, load};
 use ft_data::{
-    AffectedRows, Counts, Data, Example, IGNORED_LABEL, ModelLimits, Position, Tokenizer,
+    AffectedRows, Counts, Data, DataTask, Dataset, Example, IGNORED_LABEL, ModelLimits, Position,
+    Tokenizer,
 };
 
 /// How many tokens are shown at each end of a long example.
 const SHOWN_TOKENS: usize = 300;
 const HISTOGRAM_BARS: usize = 12;
-const BAR_WIDTH: u64 = 40;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -29,7 +30,7 @@ pub(super) struct Args {
     #[arg(long)]
     json: bool,
 
-    /// How many examples to show
+    /// How many examples to show. A pair counts as one
     #[arg(long, value_name = "N", default_value_t = 3)]
     examples: usize,
 
@@ -47,8 +48,12 @@ impl Args {
         let mut settings = self.settings.resolve()?;
         settings.eval_on_start |= self.eval_split;
         let (tokenizer, limits) = open_model(&settings)?;
-        let data = Data::prepare(&settings.data_config(), &tokenizer, limits)
-            .map_err(load::classify_error)?;
+        let config = settings.data_config();
+        let data = Data::prepare(&config, &tokenizer, limits).map_err(load::classify_error)?;
+        let view = LabelView {
+            task: config.task,
+            map: data.labels.as_ref(),
+        };
         let shown = data
             .eval
             .as_ref()
@@ -58,20 +63,28 @@ impl Args {
             log::info!("{}", shown.counts());
             return shown
                 .examples()
-                .try_for_each(|example| print_json(&with_labels(&example?)));
+                .try_for_each(|example| print_json(&with_labels(&example?, view)));
         }
         if self.examples > 0 {
-            print("Tokens with a loss are ")?;
+            print(match view.task {
+                DataTask::LanguageModeling => "Tokens with a loss are ",
+                task if task.pools() => "The token that the score is computed from is ",
+                _ => "The answers' tokens are ",
+            })?;
             show_supervised("shown like this")?;
             print(".\n\n")?;
         }
-        for example in shown.examples().take(self.examples) {
-            show_example(&example?, &tokenizer)?;
+        let count = self.examples.saturating_mul(shown.examples_per_row());
+        for example in shown.examples().take(count) {
+            let example = example?;
+            if example.label != ft_data::Label::Mismatched {
+                show_example(&example, view, &tokenizer)?;
+            }
         }
         show_histogram(&shown.counts().lengths)?;
-        show_counts("Training split", data.train.counts())?;
+        show_split("Training split", &data.train, view)?;
         if let Some(eval) = &data.eval {
-            show_counts("Evaluation split", eval.counts())?;
+            show_split("Evaluation split", eval, view)?;
         }
         if self.check {
             let tokens = HumanCount(count_tokens_of_one_epoch(&data, settings.batch_rows())?);
@@ -97,11 +110,11 @@ pub(super) fn open_model(settings: &Settings) -> Result<(Tokenizer, ModelLimits)
     let folder = TempDir::new()?;
     let files = load::open_model(settings, folder.path())?;
     let config = load::model_config(&files)?;
-    let (tokenizer, additions) = Tokenizer::for_settings(&files, &settings.data)?;
+    let (tokenizer, additions) = load::tokenizer(settings, &files)?;
     Ok((tokenizer, load::model_limits(&config, &additions)))
 }
 
-fn with_labels(example: &Example) -> Value {
+fn with_labels(example: &Example, view: LabelView) -> Value {
     let label = |(&id, &has_loss): (&u32, &bool)| if has_loss { id.into() } else { IGNORED_LABEL };
     let labels: Vec<i64> = example
         .input_ids
@@ -109,7 +122,13 @@ fn with_labels(example: &Example) -> Value {
         .zip(&example.loss_mask)
         .map(label)
         .collect();
-    json!({"input_ids": example.input_ids, "labels": labels})
+    let mut line = json!({"input_ids": example.input_ids});
+    match view.task.pools() {
+        true => line["pooled"] = json!(example.loss_mask.iter().position(|&is_pooled| is_pooled)),
+        false => line["labels"] = json!(labels),
+    }
+    view.add_to(&mut line, &example.label);
+    line
 }
 
 /// Prints supervised tokens in green, and in brackets so that they also show without colour.
@@ -118,12 +137,19 @@ fn show_supervised(text: &str) -> Result<()> {
 }
 
 /// Prints an example's text, with the tokens in its loss mask marked.
-fn show_example(example: &Example, tokenizer: &Tokenizer) -> Result<()> {
+fn show_example(example: &Example, view: LabelView, tokenizer: &Tokenizer) -> Result<()> {
     let len = example.input_ids.len();
-    let is_target = |at: usize| at > 0 && example.loss_mask[at];
+    let is_target = |at: usize| (at > 0 || view.task.pools()) && example.loss_mask[at];
     let targets = (0..len).filter(|&at| is_target(at)).count();
     print_styled(Style::new().bold(), &example.origin)?;
-    print(format_args!(": {len} tokens, {targets} supervised\n"))?;
+    let label = view.describe(&example.label);
+    match view.task {
+        DataTask::LanguageModeling => print(format_args!(": {len} tokens, {targets} supervised\n")),
+        task if task.pools() => print(format_args!(": {label}, {len} tokens\n")),
+        _ => print(format_args!(
+            ": {label}, {len} tokens, {targets} in the answer\n"
+        )),
+    }?;
     // An image's placeholder tokens are shown as the first one, followed by their count.
     let image_at = |at| {
         example
@@ -169,30 +195,22 @@ fn show_histogram(lengths: &BTreeMap<usize, u64>) -> Result<()> {
         return Ok(());
     };
     let step = (longest + 1 - shortest).div_ceil(HISTOGRAM_BARS);
+    let digits = longest.to_string().len();
     let bars = (shortest..=longest).step_by(step).map(|from| {
         let to = longest.min(from + step - 1);
-        (
-            from,
-            to,
-            lengths
-                .range(from..=to)
-                .map(|(_, count)| count)
-                .sum::<u64>(),
-        )
+        let count = lengths.range(from..=to).map(|(_, count)| count).sum();
+        (format!("{from:>digits$} to {to:>digits$}"), count)
     });
-    let tallest = bars.clone().map(|(_, _, count)| count).max().unwrap_or(1);
-    let digits = longest.to_string().len();
     print_styled(Style::new().bold(), "Examples by length in tokens\n")?;
-    for (from, to, count) in bars {
-        let bar = "█".repeat((count * BAR_WIDTH).div_ceil(tallest) as usize);
-        print(format_args!("  {from:>digits$} to {to:>digits$} │"))?;
-        print_styled(Style::new().cyan(), bar)?;
-        print(format_args!(" {}\n", HumanCount(count)))?;
-    }
-    Ok(())
+    show_bars(&Vec::from_iter(bars))
 }
 
-fn show_counts(title: &str, counts: &Counts) -> Result<()> {
+fn show_split(title: &str, split: &Dataset, view: LabelView) -> Result<()> {
+    show_counts(title, split.counts(), view.task)?;
+    view.show_classes(split.counts())
+}
+
+fn show_counts(title: &str, counts: &Counts, task: DataTask) -> Result<()> {
     let plain = |count: u64| Some((count, String::new()));
     let affected = |affected: &AffectedRows| {
         let first = affected
@@ -206,7 +224,14 @@ fn show_counts(title: &str, counts: &Counts) -> Result<()> {
         ("packed rows", counts.packed_rows.and_then(plain)),
         ("images", plain(counts.images).filter(|_| counts.images > 0)),
         ("tokens", plain(counts.tokens)),
-        ("supervised tokens", plain(counts.supervised_tokens)),
+        (
+            "supervised tokens",
+            plain(counts.supervised_tokens).filter(|_| !task.pools()),
+        ),
+        (
+            "tokens shared within pairs",
+            plain(counts.shared_prefix_tokens).filter(|(it, _)| *it > 0),
+        ),
         ("rows cut", affected(&counts.cut)),
         ("rows dropped", affected(&counts.dropped)),
         (

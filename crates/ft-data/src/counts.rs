@@ -46,11 +46,11 @@ pub struct Counts {
     pub lengths: BTreeMap<usize, u64>,
     /// The rows of each class of a classifier, or KTO's undesirable and desirable rows.
     pub classes: Vec<u64>,
-    /// The tokens at the start of each pair that both its examples have, counted once.
+    /// The tokens that are computed once for both examples of a pair, summed over the pairs.
     pub shared_prefix_tokens: u64,
     /// The tokens of KTO's mismatched examples, which are not among `tokens` or `lengths`.
     pub mismatched_tokens: u64,
-    /// For labelled rows, the most tokens in one example and in one row, mismatched ones included.
+    /// For labelled rows, the most tokens in one example, mismatched ones included, and in one pair.
     pub(crate) longest: [usize; 2],
     /// A hash of the examples in order. Checkpoints store it, so changing how it is computed breaks
     /// resuming.
@@ -58,10 +58,11 @@ pub struct Counts {
 }
 
 impl Counts {
-    /// Records the lengths of the two examples of a labelled row. The second may be 0.
-    pub(crate) fn add_row_lengths(&mut self, [first, second]: [usize; 2]) {
-        let [example, row] = self.longest;
-        self.longest = [example.max(first).max(second), row.max(first + second)];
+    /// Records the lengths of the two examples of a labelled row, of which `together` tokens must be
+    /// in one micro-batch.
+    pub(crate) fn add_row_lengths(&mut self, [first, second]: [u32; 2], together: u32) {
+        let own = [first.max(second), together];
+        self.longest = [0, 1].map(|at| self.longest[at].max(own[at] as usize));
     }
 
     /// Counts the images of one row.

@@ -25,7 +25,8 @@ pub struct RowNote<C = LabelCell> {
     /// The tokens that are stored for each example. KTO stores more than `max_length` keeps, since
     /// the completion may follow a shorter prompt in a mismatched example.
     pub stored_lengths: [u32; 2],
-    /// The tokens at the start of a pair that both examples have.
+    /// The tokens at the start of a pair that both examples have, up to the first in the second's loss
+    /// mask.
     pub shared_prefix: u32,
     pub spreadsheet_row: Option<u32>,
 }

@@ -97,6 +97,11 @@ impl<'t> ScoringPrompter<'t> {
         })
     }
 
+    /// Whether each row is a pair, and so gives two inputs.
+    pub fn has_pairs(&self) -> bool {
+        self.reader.has_pairs()
+    }
+
     /// The row's input or, for a reward model's pair, the chosen input and the rejected one. `locate`
     /// resolves the path of an image that the row names.
     pub fn inputs(

@@ -4,14 +4,17 @@
 mod against_trl;
 mod bad_rows;
 mod chat_formats;
+mod classes;
 mod column_hints;
 mod faults;
 mod finding_images;
 mod formats;
 mod images;
+mod labelled_against_trl;
 mod long_rows;
 mod loss_masks;
 mod oddities;
+mod pairs;
 mod pixels;
 mod processors;
 mod prompts;
@@ -20,15 +23,18 @@ mod template_sweep;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{BundledData, DataConfig, DataSettings};
+use crate::{BundledData, DataConfig, DataSettings, DataTask};
 use crate::{Data, Dataset, Example, ModelLimits, Tokenizer};
 use ft_config::{value::SettingValue, yaml};
 use ft_hub::ModelFiles;
+
+static BYTE_LEVEL: LazyLock<Tokenizer> = LazyLock::new(Tokenizer::byte_level);
 
 const LIMITS: ModelLimits = ModelLimits {
     context: 4096,
@@ -98,6 +104,20 @@ pub fn config(settings: &str) -> Result<DataConfig> {
     let keys = DataSettings::keys::<DataSettings>();
     for (_, name, value) in yaml::entries(settings)? {
         match name.as_str() {
+            "trainer" => {
+                use DataTask::*;
+                let all = [
+                    LanguageModeling,
+                    Preference,
+                    Unpaired,
+                    Ranking,
+                    Classification,
+                ];
+                config.task = all.into_iter().find(|it| value == it.trainer()).unwrap();
+            }
+            "kl_batch_size" => config.task_options.kl_batch_size = SettingValue::parse(&value)?,
+            "problem_type" => config.task_options.problem_type = SettingValue::parse(&value)?,
+            "pad_token" => config.task_options.pad_token = SettingValue::parse(&value)?,
             "seed" => config.seed = SettingValue::parse(&value)?,
             "train_batch_size" => config.train_batch_size = SettingValue::parse(&value)?,
             "evaluates" => config.evaluates = SettingValue::parse(&value)?,
@@ -143,7 +163,7 @@ fn prepare_with(tokenizer: &Tokenizer, rows: Value, settings: Value) -> Result<D
 }
 
 fn prepare(rows: Value, settings: Value) -> Result<Data> {
-    prepare_with(&Tokenizer::byte_level(), rows, settings)
+    prepare_with(&BYTE_LEVEL, rows, settings)
 }
 
 /// An example's text, with each run of tokens that has a loss in «guillemets».
@@ -151,7 +171,7 @@ fn show(example: &Example) -> String {
     let tokens: Vec<_> = example.input_ids.iter().zip(&example.loss_mask).collect();
     let runs = tokens.chunk_by(|a, b| a.1 == b.1).map(|run| {
         let ids: Vec<u32> = run.iter().map(|(id, _)| **id).collect();
-        let text = Tokenizer::byte_level().decode(&ids).unwrap();
+        let text = BYTE_LEVEL.decode(&ids).unwrap();
         if *run[0].1 {
             format!("«{text}»")
         } else {

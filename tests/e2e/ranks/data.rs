@@ -8,6 +8,7 @@ use ft::{Sources, Tokenizer};
 use ft_data::{Answer, Batch, Call, Counts, Data, ModelLimits, Position, Ranks};
 use ft_hub::ModelFiles;
 use ft_runtime::comm::World;
+use serde_json::json;
 
 use super::{F32, Node, as_node, assert_alike, free_address};
 use crate::resuming::{command, rows, sandbox, train};
@@ -115,6 +116,39 @@ fn ranks_that_share_the_rows_get_the_counts_and_batches_of_one_process() {
             "{yaml}: {senders} {:?}",
             prepared.err()
         );
+    }
+}
+
+#[test]
+fn ranks_share_labelled_rows_too() {
+    let sandbox = sandbox();
+    for part in 0..4 {
+        let row = |row: usize| {
+            let (text, answer) = (format!("otters {part} {}", row / 2), " eat".repeat(row + 1));
+            let pair = json!({"prompt": text, "chosen": answer, "rejected": " sleep"});
+            [
+                pair,
+                json!({"text": text, "label": format!("class {}", (part + row) / 3)}),
+            ]
+        };
+        for (at, folder) in ["pairs", "texts"].into_iter().enumerate() {
+            let lines = (0..6).map(|index| format!("{}\n", row(index)[at]));
+            sandbox.write(
+                format!("{folder}/train-{part}.jsonl"),
+                String::from_iter(lines),
+            );
+        }
+    }
+    for (trainer, folder) in [
+        ("dpo", "pairs"),
+        ("kto", "pairs"),
+        ("reward", "pairs"),
+        ("classify", "texts"),
+    ] {
+        let held_out = "eval_strategy: epoch\ntest_split_size: 4\nmax_length: 24";
+        let yaml = format!("trainer: {trainer}\ndataset_name: HERE/{folder}\n{held_out}");
+        let (prepared, senders) = prepare_alike(&sandbox, "llama", &yaml);
+        assert_eq!((prepared.unwrap().len(), senders), (2, 3), "{trainer}");
     }
 }
 

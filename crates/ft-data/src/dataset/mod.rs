@@ -111,7 +111,7 @@ impl Dataset {
         }
     }
 
-    /// Like [`Self::longest_example`], with both examples of a row that has two counted together.
+    /// Like [`Self::longest_example`], but a pair counts as one, with its shared prefix once.
     pub fn longest_row(&self) -> usize {
         self.longest_example().max(self.counts().longest[1])
     }

@@ -146,6 +146,11 @@ impl TaskReader {
         })
     }
 
+    /// Whether each row has a chosen and a rejected answer.
+    pub fn has_pairs(&self) -> bool {
+        self.format.is_pair()
+    }
+
     /// The name of the label's column in the user's own data.
     pub fn label_source(&self) -> Option<&str> {
         self.label_column.map(|name| self.mapping.source(name))

@@ -120,7 +120,7 @@ impl RowTokeniser<'_> {
             prompt_lengths: sides.map(|it| prompt_length(&it.tokens) as u32),
             stored_lengths: sides.map(|it| it.tokens.len() as u32),
             shared_prefix: match label {
-                RowLabel::Pair { .. } => shared_prefix(first, last) as u32,
+                RowLabel::Pair { .. } => shared_prefix(first, last).min(prompt_length(last)) as u32,
                 _ => 0,
             },
             spreadsheet_row: origin.spreadsheet_row.and_then(|it| it.try_into().ok()),

@@ -174,7 +174,9 @@ impl LabelledData<'_> {
         let is_kto = self.settings.task == DataTask::Unpaired;
         let rotated = self.settings.task_options.kl_batch_size.filter(|_| is_kto);
         if is_kto {
-            if split.kind == SplitKind::Train {
+            // TRL leaves rows with images in file order, which is harmless only if the labels are mixed.
+            let keeps_order = split.counts.images > 0 && has_mixed_ratings(&rows);
+            if split.kind == SplitKind::Train && !keeps_order {
                 numpy_shuffle::shuffle(&mut rows, self.settings.seed);
             }
             // The mismatched examples are part of the data, and these two decide them.
@@ -201,14 +203,24 @@ impl LabelledData<'_> {
                     stored.second = self.entries.get(other.entry)?.span.part(start..end);
                     split.counts.mismatched_tokens += u64::from(stored.lengths()[1]);
                 }
-                split
-                    .counts
-                    .add_row_lengths(stored.lengths().map(|it| it as usize));
+                let together = match is_kto {
+                    true => first.len,
+                    false => first.len + stored.second.len - row.note.shared_prefix,
+                };
+                split.counts.add_row_lengths(stored.lengths(), together);
                 writer.extend(&[stored])?;
             }
         }
         writer.finish()
     }
+}
+
+/// Whether KTO's label changes from row to row at least half as often as it would after a shuffle.
+fn has_mixed_ratings(rows: &[NotedRow]) -> bool {
+    let is_desirable = |row: &NotedRow| matches!(row.note.label, RowLabel::Rating(true));
+    let desirable = rows.iter().filter(|row| is_desirable(row)).count();
+    let runs = rows.chunk_by(|a, b| is_desirable(a) == is_desirable(b));
+    runs.skip(1).count() * rows.len() >= desirable * (rows.len() - desirable)
 }
 
 fn stored_label(row: &NotedRow) -> u32 {
