@@ -1,4 +1,4 @@
-//! A further model on an engine's backend, which shares the first model's base weights.
+//! Further models on an engine's backend, which share the first model's base weights.
 
 use std::collections::HashSet;
 
@@ -10,16 +10,13 @@ use super::{
     sharded_state::{self, FsdpWeights},
 };
 use crate::load::Model;
-use ft_graph::{Feeds, Graph};
+use ft_graph::{Feeds, Graph, Shape};
 use ft_runtime::backend::{Backend, Probe};
 
-/// A model whose weights do not change. The tensors that it does not share are held under names
-/// of their own.
+/// A served model whose weights do not change.
 pub struct Adapter {
     pub model: Model,
-    index: usize,
-    /// The names that the model's graphs give those tensors.
-    own: HashSet<String>,
+    pub state: OwnState,
 }
 
 impl Adapter {
@@ -30,36 +27,58 @@ impl Adapter {
         model: Model,
         own: Vec<(String, Tensor)>,
     ) -> Result<Self> {
-        let gathered = sharded_state::gathered_weights(&model, FsdpWeights::Resharded);
+        let (suffix, fsdp) = (format!("adapter {index}"), FsdpWeights::Resharded);
+        let gathered = sharded_state::gathered_weights(&model, fsdp);
+        let state = OwnState::load(backend, suffix, &model, fsdp, own, gathered)?;
+        Ok(Self { model, state })
+    }
+}
+
+/// The tensors that a model does not share, which are held under names of their own.
+pub struct OwnState {
+    suffix: String,
+    /// The names that the model's graphs give those tensors.
+    names: HashSet<String>,
+}
+
+impl OwnState {
+    /// Moves the `own` tensors to the backend, and fills the `gathered` state from their shards.
+    pub fn load(
+        backend: &mut dyn Backend,
+        suffix: String,
+        model: &Model,
+        fsdp: FsdpWeights,
+        own: Vec<(String, Tensor)>,
+        gathered: Vec<(String, Shape)>,
+    ) -> Result<Self> {
         let names = (own.iter().map(|it| &it.0)).chain(gathered.iter().map(|it| &it.0));
-        let adapter = Self {
-            model,
-            index,
-            own: names.cloned().collect(),
+        let state = Self {
+            suffix,
+            names: names.cloned().collect(),
         };
         for (name, tensor) in own {
-            backend.put(&adapter.own_name(&name), tensor)?;
+            backend.put(&state.own_name(&name), tensor)?;
         }
         for (name, shape) in &gathered {
-            backend.put_zeros(&adapter.own_name(name), shape)?;
+            backend.put_zeros(&state.own_name(name), shape)?;
         }
         if !gathered.is_empty() {
-            let mut graph = programs::gather_graph(&adapter.model, FsdpWeights::Resharded)?;
-            adapter.rename_state(&mut graph);
+            let mut graph = programs::gather_graph(model, fsdp)?;
+            state.rename(&mut graph);
             let program = backend.compile(graph)?;
             backend.run(program, &Feeds::new(), Probe::None)?;
         }
-        Ok(adapter)
+        Ok(state)
     }
 
     /// Makes one of the model's graphs read the model's own tensors.
-    pub fn rename_state(&self, graph: &mut Graph) {
-        for input in (graph.state.iter_mut()).filter(|input| self.own.contains(&*input.name)) {
+    pub fn rename(&self, graph: &mut Graph) {
+        for input in (graph.state.iter_mut()).filter(|input| self.names.contains(&*input.name)) {
             input.name = self.own_name(&input.name).into();
         }
     }
 
     fn own_name(&self, name: &str) -> String {
-        format!("{name}:adapter {}", self.index)
+        format!("{name}:{}", self.suffix)
     }
 }

@@ -16,11 +16,12 @@ use super::{
     micro_batch::BatchShape,
     profile::Profile,
     programs::{self, Task},
+    reference::{ReferenceKind, ReferenceModel},
     sharded_state::{self, FsdpWeights},
 };
 use crate::{
     load::{Model, classify_error},
-    objectives::{MetricSums, Objective},
+    objectives::Objective,
 };
 use ft_config::BadConfig;
 use ft_data::Example;
@@ -47,6 +48,8 @@ pub struct Engine {
     pub stop: Option<Arc<AtomicBool>>,
     /// The limits within which the engine generates.
     pub kv_budget: KvBudget,
+    /// What DPO and KTO compare the model with.
+    pub reference: ReferenceModel,
     /// The models after the first, which share its base and only generate.
     adapters: Vec<Adapter>,
     /// Each program, with the index of its model.
@@ -81,6 +84,7 @@ impl Engine {
             profile: None,
             stop: None,
             kv_budget: KvBudget::default(),
+            reference: ReferenceModel::default(),
             adapters: Vec::new(),
             programs: Vec::new(),
             fsdp: FsdpWeights::Resharded,
@@ -116,6 +120,13 @@ impl Engine {
         Ok(())
     }
 
+    /// Makes the weights as they are now those of the reference model. Every rank must call it.
+    pub fn freeze_reference(&mut self, kind: ReferenceKind) -> Result<()> {
+        self.ensure_gathered_weights()?;
+        self.reference = ReferenceModel::new(kind, &self.model, self.fsdp, &mut *self.backend)?;
+        Ok(())
+    }
+
     /// The first model for index 0, and then those of [`Self::add_adapter`].
     pub fn served(&self, index: usize) -> &Model {
         (index.checked_sub(1)).map_or(&self.model, |index| &self.adapters[index].model)
@@ -125,27 +136,36 @@ impl Engine {
     /// not used again. Every rank must call it.
     pub fn weights_changed(&mut self) {
         self.is_stale = true;
+        self.reference.equals_policy = false;
     }
 
     /// Brings the weights that are kept gathered up to date for a task.
     fn gather_for(&mut self, task: &Task) -> Result<()> {
-        // A step gathers the trainable weights itself, beside its forward pass, and then changes them.
-        let is_training = matches!(task, Task::Train { .. });
-        let was_stale = std::mem::replace(&mut self.is_stale, is_training);
-        let is_new = self.gather.is_none();
-        if is_new {
-            self.gather = Some(self.alloc_gathered_weights()?);
+        self.ensure_gathered_weights()?;
+        match task {
+            // A step gathers the trainable weights itself, beside its forward pass, and then changes them.
+            Task::Train { .. } => self.is_stale = true,
+            // The reference model reads no weight that changes.
+            Task::Reference { .. } => {}
+            _ if self.is_stale => self.gather_weights()?,
+            _ => {}
         }
-        if let Some(program) = self.gather.flatten()
-            && (is_new || (was_stale && !is_training))
-        {
+        Ok(())
+    }
+
+    fn gather_weights(&mut self) -> Result<()> {
+        self.is_stale = false;
+        if let Some(program) = self.gather.flatten() {
             self.run(program, &Feeds::new())?;
         }
         Ok(())
     }
 
-    /// Allocates the weights that are kept gathered, if any, and compiles the program that fills them.
-    fn alloc_gathered_weights(&mut self) -> Result<Option<Program>> {
+    /// The first time, allocates and fills the weights that are kept gathered, if there are any.
+    fn ensure_gathered_weights(&mut self) -> Result<()> {
+        if self.gather.is_some() {
+            return Ok(());
+        }
         let state = sharded_state::gathered_weights(&self.model, self.fsdp);
         for (name, shape) in &state {
             self.backend.put_zeros(name, shape)?;
@@ -154,7 +174,8 @@ impl Engine {
             self.backend
                 .compile(programs::gather_graph(&self.model, self.fsdp)?)
         };
-        (!state.is_empty()).then(compile).transpose()
+        self.gather = Some((!state.is_empty()).then(compile).transpose()?);
+        self.gather_weights()
     }
 
     /// Prepares for examples of up to `longest` tokens, or fails if the model's RoPE cannot take them.
@@ -239,7 +260,9 @@ impl Engine {
         }
         let mut graph = programs::graph(model, &task, &pass, self.fsdp)?;
         if let Some(index) = index.checked_sub(1) {
-            self.adapters[index].rename_state(&mut graph);
+            self.adapters[index].state.rename(&mut graph);
+        } else if let (Task::Reference { .. }, Some(copy)) = (&task, &self.reference.copy) {
+            copy.rename(&mut graph);
         }
         let program = self.backend.compile(graph)?;
         self.programs.push((index, task, pass, program));
@@ -276,25 +299,6 @@ impl Engine {
         budget: usize,
     ) -> Result<LocalBatch<'a>> {
         LocalBatch::new(&self.model, &self.world, objective, examples, budget)
-    }
-
-    /// The objective's loss and metrics over all ranks' examples, with no dropout and no gradient,
-    /// at most `budget` tokens at a time.
-    pub fn evaluate(
-        &mut self,
-        objective: &Arc<dyn Objective>,
-        examples: &[Example],
-        budget: usize,
-    ) -> Result<MetricSums> {
-        let (batch, mut outputs) = (self.split(objective, examples, budget)?, Vec::new());
-        for micro_batch in &batch.micro_batches {
-            self.check_stop()?;
-            let feeds = micro_batch.feeds(&self.model.decoder, &**objective, 0)?;
-            let program = self.program(Task::Evaluate(objective.clone()), micro_batch.shape)?;
-            outputs.push(self.run(program, &feeds)?);
-        }
-        self.backend.finish()?;
-        batch.all_reduce_metrics(&outputs)
     }
 
     /// In a training run, fails with [`Halt`] on every rank if any rank has been asked to stop.

@@ -1,7 +1,11 @@
 //! Cuts one rank's share of a batch into micro-batches. Programs hold collectives, so every rank
 //! must run the same number of micro-batches, with the same shapes.
 
-use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap},
+    sync::Arc,
+};
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -9,10 +13,11 @@ use candle_core::Tensor;
 use super::{
     context::ContextShard,
     micro_batch::{BatchShape, MicroBatch},
+    packing::Packing,
 };
 use crate::{
     load::Model,
-    objectives::{MetricSums, Objective},
+    objectives::{ExampleSums, MetricSums, Objective, count_targets},
 };
 use ft_data::Example;
 use ft_graph::Mesh;
@@ -23,7 +28,9 @@ pub struct LocalBatch<'a> {
     pub micro_batches: Vec<MicroBatch<'a>>,
     /// The objective's normaliser for the whole batch, over all ranks.
     pub normalizer: usize,
-    objective: Arc<dyn Objective>,
+    /// The objective's groups, in the batch's order.
+    groups: Vec<&'a [Example]>,
+    pub objective: Arc<dyn Objective>,
     world: World,
     mesh: Mesh,
 }
@@ -48,15 +55,16 @@ impl<'a> LocalBatch<'a> {
             objective.groups(examples),
         );
         let own = objective.normalizer(examples) * usize::from(is_counted(world, mesh));
-        let mut parts = split(&groups, budget, 0);
+        let packing = Packing::of(&model.decoder.config, &**objective);
+        let mut parts = split(packing, &groups, budget, 0);
         let (most, normalizer) = world.all_reduce_object((parts.len(), own), |ranks| {
             let most = ranks.iter().map(|&(parts, _)| parts).max().unwrap_or(0);
             Ok((most, ranks.iter().map(|&(_, own)| own).sum()))
         })?;
         if parts.len() < most {
-            parts = split(&groups, budget, most);
+            parts = split(packing, &groups, budget, most);
         }
-        let shapes = Vec::from_iter(parts.iter().map(|it| BatchShape::total(it.iter().copied())));
+        let shapes = Vec::from_iter(parts.iter().map(|it| packing.total(it)));
         let shapes = world.all_reduce_object(shapes, |ranks| {
             let count = ranks.iter().map(Vec::len).max().unwrap_or(0);
             let shared = |index: usize| {
@@ -67,14 +75,15 @@ impl<'a> LocalBatch<'a> {
         })?;
         parts.resize(shapes.len(), Vec::new());
         let context = ContextShard::of(mesh, world.rank());
-        let micro_batch = |(examples, shape)| MicroBatch {
-            examples,
+        let micro_batch = |(groups, shape)| MicroBatch {
+            groups,
             shape,
             context,
         };
         Ok(Self {
             micro_batches: parts.into_iter().zip(shapes).map(micro_batch).collect(),
             normalizer,
+            groups,
             objective: objective.clone(),
             world: world.clone(),
             mesh,
@@ -96,8 +105,57 @@ impl<'a> LocalBatch<'a> {
             loss: sums[0],
             metrics: names.iter().copied().zip(sums[1..].to_vec()).collect(),
             normalizer: self.normalizer,
+            examples: self.example_sums(outputs, 1 + names.len())?,
+            ..MetricSums::default()
         })
     }
+
+    /// All ranks' rows of the objective's table, which is each micro-batch's output at `index`.
+    fn example_sums(&self, outputs: &[Vec<Tensor>], index: usize) -> Result<Vec<ExampleSums>> {
+        let Some(first) = outputs.first().and_then(|outputs| outputs.get(index)) else {
+            return Ok(Vec::new());
+        };
+        let (zeros, mut sums) = (vec![0.0; first.dim(1)?], HashMap::new());
+        for (micro_batch, outputs) in self.micro_batches.iter().zip(outputs) {
+            let has_rows = |it: &&Example| self.objective.pools() || count_targets(it) > 0;
+            let ids = Vec::from_iter(micro_batch.examples().filter(has_rows).map(|it| it.id));
+            let table = outputs[index].narrow(0, 0, ids.len().max(1))?.to_vec2()?;
+            sums.extend(ids.into_iter().zip(table));
+        }
+        let own = (self.groups.iter().copied().flatten())
+            .map(|it| ExampleSums::of(it, sums.remove(&it.id).unwrap_or_else(|| zeros.clone())));
+        all_gather_examples(&self.world, self.mesh, own.collect())
+    }
+}
+
+/// Every rank's examples in the batch's order, each once. Every rank must call it.
+pub fn all_gather_examples(
+    world: &World,
+    mesh: Mesh,
+    mut own: Vec<ExampleSums>,
+) -> Result<Vec<ExampleSums>> {
+    if world.size() == 1 {
+        return Ok(own);
+    }
+    own.retain(|_| is_counted(world, mesh));
+    // The sums travel as bits, because JSON has no NaN.
+    let sent = Vec::from_iter(own.into_iter().map(|it| {
+        let bits = Vec::from_iter(it.sums.into_iter().map(f32::to_bits));
+        (it.id, it.batch_row, it.label, it.targets, bits)
+    }));
+    let received = world.all_gather_object(sent)?.into_iter().flatten();
+    let mut all = Vec::from_iter(received.map(|(id, batch_row, label, targets, bits)| {
+        let sums = bits.into_iter().map(f32::from_bits).collect();
+        ExampleSums {
+            id,
+            batch_row,
+            label,
+            targets,
+            sums,
+        }
+    }));
+    all.sort_by_key(|example| example.batch_row);
+    Ok(all)
 }
 
 /// Sums figures about each rank's examples over the ranks, counting each example once.
@@ -125,13 +183,14 @@ fn is_counted(world: &World, mesh: Mesh) -> bool {
 /// them, if there are that many groups. A group is never divided, so one that exceeds the budget
 /// gets a micro-batch to itself. A group with no target is left out.
 pub fn split<'a>(
+    packing: Packing,
     groups: &[&'a [Example]],
     budget: BatchShape,
     at_least: usize,
-) -> Vec<Vec<&'a Example>> {
+) -> Vec<Vec<&'a [Example]>> {
     let mut longest_first: Vec<(BatchShape, &[Example])> = groups
         .iter()
-        .map(|&group| (BatchShape::total(group), group))
+        .map(|&group| (packing.shape(group), group))
         .filter(|(shape, _)| shape.tokens > 0)
         .collect();
     longest_first.sort_by_key(|&(shape, _)| Reverse(shape));
@@ -156,7 +215,7 @@ pub fn split<'a>(
         if let Some(mut top) = lightest.peek_mut() {
             let Reverse((load, part)) = &mut *top;
             *load = load.plus(shape);
-            parts[*part].extend(group);
+            parts[*part].push(group);
         }
     }
     parts

@@ -21,6 +21,7 @@ use ft_graph::{
     passes::{
         StepPosition, Variable, differentiate, fuse, fuse_cross_entropy, gather_context,
         gather_weights, offload, recompute, recompute_nested, reduce_gradients, shard,
+        unroll_prefixes,
     },
 };
 use ft_models::{
@@ -71,6 +72,11 @@ pub enum Task {
     },
     /// Returns the objective's summed loss, and then the sum for each of its metrics.
     Evaluate(Arc<dyn Objective>),
+    /// As `Evaluate`, by the reference model: the base with no `adapter`, or with a frozen copy of it.
+    Reference {
+        objective: Arc<dyn Objective>,
+        adapter: bool,
+    },
     /// Returns every token's logits.
     Logits,
     /// Runs the layers over the KV cache, of which the tokens attend to `keys` rows, and writes to
@@ -85,7 +91,10 @@ pub enum Task {
 impl Task {
     /// Whether the task runs an objective, and does not generate.
     fn has_loss(&self) -> bool {
-        matches!(self, Self::Train { .. } | Self::Evaluate(_))
+        matches!(
+            self,
+            Self::Train { .. } | Self::Evaluate(_) | Self::Reference { .. }
+        )
     }
 
     /// The forward pass that this task makes over a micro-batch of this shape.
@@ -109,11 +118,11 @@ impl Task {
                 _ => positions,
             },
             training: matches!(self, Task::Train { .. }),
-            adapter: true,
+            adapter: !matches!(self, Task::Reference { adapter: false, .. }),
             kv_cache: kv_cache.filter(|_| matches!(self, Task::Decode { .. })),
             keys: match self {
                 &Task::Decode { keys, .. } => keys,
-                _ => shape.tokens,
+                _ => shape.unrolled(),
             },
             chunks_ffn: matches!(self, Task::Train { remat, .. } if remat.chunks_ffn()),
             chunk: None,
@@ -153,16 +162,29 @@ pub fn gather_graph(model: &Model, fsdp: FsdpWeights) -> Result<Graph> {
 pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Result<Graph> {
     // Generation has few tokens at a time, so the ranks do not share them.
     let shares_tokens = task.has_loss();
+    let has_shared_prefixes = pass.keys > pass.tokens;
     let pass = &Pass {
         tokens: pass.tokens / if shares_tokens { mesh.context } else { 1 },
         ..*pass
     };
     let (mut g, decoder) = (Builder::default(), &model.decoder);
     g.graph.outputs = match task {
-        Task::Train { objective, .. } | Task::Evaluate(objective) => {
-            let sums = objective.loss(&mut g, ForwardPass { model, pass: *pass })?;
+        Task::Train { objective, .. }
+        | Task::Evaluate(objective)
+        | Task::Reference { objective, .. } => {
+            let sums = objective.loss(
+                &mut g,
+                ForwardPass {
+                    model,
+                    pass: *pass,
+                    mesh,
+                },
+            )?;
             ensure!(
-                sums.len() == 1 + objective.metrics().len(),
+                sums.iter()
+                    .take_while(|&&sum| g.dims(sum).is_empty())
+                    .count()
+                    == 1 + objective.metrics().len(),
                 "an objective must return its loss and one sum for each metric"
             );
             sums
@@ -199,7 +221,11 @@ pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Resul
     if !shares_tokens {
         return fuse(forward);
     }
-    let forward = gather_context(forward, &[RowKind::Tokens.spans(), feed::CAUSAL_SPANS])?;
+    let masks = [RowKind::Tokens.spans(), feed::CAUSAL_SPANS];
+    let mut forward = gather_context(forward, &masks)?;
+    if has_shared_prefixes {
+        forward = unroll_prefixes(forward, &masks, pass.keys)?;
+    }
     let &Task::Train {
         remat, position, ..
     } = task

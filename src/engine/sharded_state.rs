@@ -70,6 +70,13 @@ pub fn gathered_weights(model: &Model, fsdp: FsdpWeights) -> Vec<(String, Shape)
         .collect()
 }
 
+/// The part of [`gathered_weights`] that holds trainable ones.
+pub fn gathered_trainable(model: &Model, fsdp: FsdpWeights) -> Vec<(String, Shape)> {
+    let weights = weights(model, fsdp, |it| it.trainable);
+    let trainable = weights.iter().filter(|(_, it)| it.is_stale);
+    trainable.filter_map(|(name, it)| it.kept(name)).collect()
+}
+
 /// The state that holds gradients before the data axis has reduced them.
 pub fn local_gradients(model: &Model) -> Vec<(String, Shape)> {
     let gradients = gradients(model);

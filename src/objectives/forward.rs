@@ -1,16 +1,19 @@
 //! The model as an objective sees it: a source of per-token log-probabilities.
 
-use anyhow::{Result, ensure};
-
 use crate::load::Model;
-use ft_graph::{Builder, ops::TokenLogProbs};
-use ft_models::nn::{Method, Parameter, Pass};
+use ft_graph::{
+    Builder, Mesh, Value,
+    ops::{LogitMoments, TokenLogProbs},
+};
+use ft_models::nn::Pass;
 
 /// A forward pass of the model over one micro-batch, not yet added to the graph.
 #[derive(Clone, Copy)]
 pub struct ForwardPass<'a> {
     pub(crate) model: &'a Model,
     pub(crate) pass: Pass,
+    /// The mesh that the program is for. The pass has one context-parallel rank's tokens.
+    pub(crate) mesh: Mesh,
 }
 
 impl ForwardPass<'_> {
@@ -28,16 +31,21 @@ impl ForwardPass<'_> {
         (decoder.head).log_probs(g, &head_pass, hidden, labels, label_smoothing)
     }
 
-    /// The same pass through the base model, with the LoRA adapter off, as a reference model. It
-    /// depends on no trainable parameter, so it gets no backward pass.
-    pub fn without_adapter(mut self) -> Result<Self> {
-        ensure!(
-            matches!(self.model.method, Method::Lora(_))
-                && self.model.saved().all(Parameter::is_lora),
-            "the base model cannot serve as a reference, because this run replaces some of its \
-             weights: use LoRA, with no modules to save and no trainable tokens"
-        );
-        self.pass.adapter = false;
-        Ok(self)
+    /// As [`Self::log_probs`] without smoothing, with figures about each row's whole distribution.
+    pub fn log_probs_and_moments(
+        self,
+        g: &mut Builder,
+        labels: &str,
+    ) -> (TokenLogProbs, LogitMoments) {
+        let (decoder, head_pass) = (&self.model.decoder, self.pass.ending());
+        let hidden = decoder.hidden(g, &self.pass);
+        let labels = head_pass.per_token(g, labels);
+        (decoder.head).log_probs_and_moments(g, &head_pass, hidden, labels)
+    }
+
+    /// Appends a model with a score head to the graph, and returns each row's f32 scores.
+    pub fn scores(self, g: &mut Builder) -> Value {
+        let hidden = self.model.decoder.hidden(g, &self.pass);
+        (self.model.decoder.head).logits(g, &self.pass.ending(), hidden)
     }
 }

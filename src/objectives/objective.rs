@@ -1,10 +1,13 @@
 //! The interface between a loss and the engine that trains with it.
 
-use std::any::Any;
+use std::{any::Any, sync::Arc};
 
 use anyhow::Result;
 
-use super::forward::ForwardPass;
+use super::{
+    forward::ForwardPass,
+    metrics::{BatchSizes, ExampleSums},
+};
 use ft_data::Example;
 use ft_graph::{Builder, Feeds, Value};
 
@@ -18,6 +21,12 @@ pub trait Objective: DynEq + Send + Sync {
     /// and the rejected answer of a preference pair.
     fn groups<'a>(&self, examples: &'a [Example]) -> Vec<&'a [Example]>;
 
+    /// Whether a row is the hidden state of a token that the loss mask marks, as a score head pools
+    /// it. Otherwise a row is that of the token before, which predicts the marked one.
+    fn pools(&self) -> bool {
+        false
+    }
+
     /// What these examples add to the normaliser, such as their number of targets or of pairs.
     fn normalizer(&self, examples: &[Example]) -> usize;
 
@@ -30,8 +39,51 @@ pub trait Objective: DynEq + Send + Sync {
     fn metrics(&self) -> &[&'static str];
 
     /// Appends the loss to the graph. Returns f32 scalars that are summed over the micro-batch and
-    /// not yet normalised: the loss, then one for each of [`Self::metrics`].
+    /// not yet normalised: the loss, then one for each of [`Self::metrics`]. A table of
+    /// [each example's sums](ForwardPass::per_example) may follow.
     fn loss(&self, g: &mut Builder, model: ForwardPass) -> Result<Vec<Value>>;
+
+    /// Metrics of the table's examples that TRL would run in one forward pass on all its devices. A
+    /// row of `metrics.jsonl` has the mean of each metric, over the passes that gave it.
+    fn batch_metrics(&self, _: &[ExampleSums]) -> Vec<(&'static str, f64)> {
+        Vec::new()
+    }
+
+    /// Metrics of the table's examples over a whole held-out split.
+    fn split_metrics(&self, _: &[ExampleSums]) -> Vec<(&'static str, f64)> {
+        Vec::new()
+    }
+
+    /// The objective itself, if it compares the model with a reference model.
+    fn uses_reference(&self) -> Option<&dyn UsesReference> {
+        None
+    }
+}
+
+/// An objective that is fed results of forward-only passes over each batch. The reference model's
+/// log-probabilities are therefore data, whether a pass gives them or a cache does.
+pub trait UsesReference {
+    /// The objective that the reference model runs. Each example's first sum is its result.
+    fn scoring(&self) -> Arc<dyn Objective>;
+
+    /// An equal objective that has what it must be fed for this batch. Every rank must call it.
+    fn for_batch(&self, batch: ReferenceBatch) -> Result<Arc<dyn Objective>>;
+}
+
+/// Runs an objective on each rank's examples without a gradient, and returns all ranks' results.
+pub type ForwardOnly<'a> =
+    &'a mut dyn FnMut(Arc<dyn Objective>, &[Example]) -> Result<Vec<ExampleSums>>;
+
+/// A batch that the reference model has scored.
+pub struct ReferenceBatch<'a> {
+    /// This rank's examples.
+    pub examples: &'a [Example],
+    /// The reference model's results for all ranks' examples, in the batch's order.
+    pub reference: Vec<ExampleSums>,
+    /// Whether the policy would give the same results, since no update has changed it yet.
+    pub is_at_reference: bool,
+    pub sizes: BatchSizes,
+    pub policy: ForwardOnly<'a>,
 }
 
 /// A token that the model predicts from the tokens before it.
@@ -48,11 +100,19 @@ impl TargetToken<'_> {
     }
 }
 
-/// The number of an example's tokens that are targets. The first token is never one, whatever the
-/// loss mask says, since nothing precedes it.
-pub fn count_targets(example: &Example) -> usize {
-    let loss_mask = example.loss_mask.iter().skip(1);
-    loss_mask.filter(|&&has_loss| has_loss).count()
+/// The examples of each row of a batch, such as the two of a pair.
+pub fn batch_rows(examples: &[Example]) -> impl Iterator<Item = &[Example]> {
+    examples.chunk_by(|a, b| a.batch_row == b.batch_row)
+}
+
+/// A field of an objective that is only fed to its program, and so is left out of comparisons.
+#[derive(Clone, Default)]
+pub struct Fed<T>(pub T);
+
+impl<T> PartialEq for Fed<T> {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// `PartialEq` for trait objects. The engine reuses a compiled program for an equal objective.

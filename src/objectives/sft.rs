@@ -11,8 +11,8 @@ use candle_core::{Device, Tensor};
 
 use super::{
     forward::ForwardPass,
-    metrics::TOKEN_ACCURACY,
-    objective::{Objective, TargetToken, count_targets},
+    metrics::{TOKEN_ACCURACY, count_targets},
+    objective::{Objective, TargetToken},
 };
 use ft_data::Example;
 use ft_graph::{Builder, Feeds, Value, ops::LinearCrossEntropy};

@@ -8,12 +8,11 @@ use candle_core::{Device, Tensor};
 use crate::{
     config::{Settings, optimizer_step},
     engine::{
-        Engine, KvBudget,
+        Engine, KvBudget, Scoring,
         local_batch::LocalBatch,
-        micro_batch::BatchShape,
         programs::{LOSS_WEIGHT, Task},
     },
-    objectives::{MetricSums, Objective},
+    objectives::{BatchSizes, MetricSums, Objective},
     plan::Plan,
 };
 use ft_data::Example;
@@ -30,6 +29,8 @@ pub struct Learner {
     /// The program that clips the gradients, updates the weights and zeroes the gradients.
     update: Program,
     seed: u64,
+    train_sizes: BatchSizes,
+    pub eval_sizes: BatchSizes,
 }
 
 /// What one optimiser step measured, over all ranks.
@@ -61,7 +62,7 @@ impl Learner {
             }
         }
         let update = (engine.backend).compile(optimizer.graph(model.trainable(), model.mesh)?)?;
-        let largest = BatchShape::largest_bucket(model, plan.micro_batch_tokens);
+        let largest = plan.largest_shape(settings, model);
         engine.admit_length(plan.longest_example)?;
         let mut learner = Self {
             engine,
@@ -70,6 +71,8 @@ impl Learner {
             optimizer,
             update,
             seed: settings.seed,
+            train_sizes: BatchSizes::training(settings),
+            eval_sizes: BatchSizes::evaluation(settings),
         };
         // The largest program is compiled first, so that the smaller ones fit in its workspace.
         learner
@@ -106,7 +109,8 @@ impl Learner {
         let feeds = self.optimizer.feeds(step, learning_rate)?;
         let norm = self.engine.run(self.update, &feeds)?;
         self.engine.backend.finish()?;
-        let sums = batch.all_reduce_metrics(&outputs)?;
+        self.engine.reference.equals_policy &= learning_rate == 0.0;
+        let sums = self.metrics(&batch, &outputs)?;
         let grad_norm = f64::from(norm[0].to_scalar::<f32>()?);
         if !sums.loss.is_finite() {
             let losses = outputs.iter().map(|outputs| outputs[0].to_scalar::<f32>());
@@ -128,16 +132,32 @@ impl Learner {
         let batch = self.split(examples)?;
         let outputs = self.forward_backward(step, &batch)?;
         self.engine.backend.finish()?;
-        batch.all_reduce_metrics(&outputs)
+        self.metrics(&batch, &outputs)
     }
 
     /// The objective's loss and metrics over all ranks' examples, with no gradient.
+    #[cfg(test)]
     pub fn evaluate(&mut self, examples: &[Example]) -> Result<MetricSums> {
-        (self.engine).evaluate(&self.objective, examples, self.plan.micro_batch_tokens)
+        let scoring = self.scoring(self.eval_sizes);
+        (self.engine).evaluate_held_out(&self.objective, examples, scoring)
     }
 
-    fn split<'a>(&self, examples: &'a [Example]) -> Result<LocalBatch<'a>> {
-        (self.engine).split(&self.objective, examples, self.plan.micro_batch_tokens)
+    pub fn scoring(&self, sizes: BatchSizes) -> Scoring {
+        let budget = self.plan.micro_batch_tokens;
+        Scoring { budget, sizes }
+    }
+
+    /// Runs the forward-only passes that the objective needs, and cuts the batch into micro-batches.
+    fn split<'a>(&mut self, examples: &'a [Example]) -> Result<LocalBatch<'a>> {
+        let scoring = self.scoring(self.train_sizes);
+        let objective = (self.engine).fed(&self.objective, examples, scoring, true)?;
+        self.engine.split(&objective, examples, scoring.budget)
+    }
+
+    fn metrics(&self, batch: &LocalBatch, outputs: &[Vec<Tensor>]) -> Result<MetricSums> {
+        let mut sums = batch.all_reduce_metrics(outputs)?;
+        sums.add_batch_metrics(|it| self.objective.batch_metrics(it), self.train_sizes);
+        Ok(sums)
     }
 
     /// Accumulates the gradient of the batch's normalised loss. Returns each micro-batch's outputs.
@@ -158,7 +178,7 @@ impl Learner {
     ) -> Result<(Program, Feeds)> {
         let (micro_batch, decoder) = (&batch.micro_batches[index], &self.engine.model.decoder);
         let step_key = Self::step_key(self.seed, step);
-        let mut feeds = micro_batch.feeds(decoder, &*self.objective, step_key)?;
+        let mut feeds = micro_batch.feeds(decoder, &*batch.objective, step_key)?;
         let weight = (batch.normalizer as f32).recip();
         feeds.insert(LOSS_WEIGHT, Tensor::new(weight, &Device::Cpu)?);
         let task = self.task(StepPosition::of(index, batch.micro_batches.len()));
@@ -182,7 +202,7 @@ impl Learner {
                 Ok(_) => None,
                 Err(error) => Some(error.downcast::<NonFinite>()?.to_string()),
             };
-            let own = Vec::from_iter(micro_batch.examples.iter().map(|it| it.origin.to_string()));
+            let own = Vec::from_iter(micro_batch.examples().map(|it| it.origin.to_string()));
             let ranks =
                 (self.engine.world).all_gather_object((first.filter(|_| suspects[index]), own))?;
             let (found, sound): (Vec<_>, Vec<_>) = ranks.into_iter().partition(|it| it.0.is_some());

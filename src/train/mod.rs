@@ -12,6 +12,7 @@
 //! Between steps the loop uses a `Validator` to measure the model, a `Saver` to write checkpoints
 //! and, on rank 0, a `Reporter` to write logs.
 
+mod balance;
 mod date;
 mod learner;
 mod outcome;
@@ -19,6 +20,7 @@ mod overview;
 mod planning;
 mod push;
 mod quantization_check;
+mod reference;
 mod reporter;
 mod rows;
 mod saver;

@@ -4,7 +4,10 @@
 //! Rank 0 streams the unquantised model through its CPU, and finds the weights that quantise badly on
 //! the way. The quantised model then runs on the job's own devices, so its kernels are checked too.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{DType, Device, Tensor};
@@ -19,7 +22,7 @@ use crate::{
         streaming,
     },
     load::{Model, StoredModel},
-    objectives,
+    objectives::{self, Objective, Sft},
 };
 use ft_config::BadConfig;
 use ft_data::{DataParallelShard, Dataset, Example};
@@ -44,6 +47,7 @@ const LOSS_LIMIT: f64 = 0.05;
 /// A comparison whose unquantised half has run.
 pub struct QuantizationCheck {
     dtype: QuantizedType,
+    objective: Arc<dyn Objective>,
     examples: Vec<Example>,
     expected: Unquantized,
 }
@@ -65,9 +69,17 @@ impl QuantizationCheck {
             "Running the unquantised model on a few rows, to check {} against it",
             dtype.name()
         );
-        let examples = examples(data)?;
-        let expected: Unquantized =
-            world.broadcast_object(|| Unquantized::measure(settings, model, stored, &examples))?;
+        // At the start DPO and KTO have the same loss for any model, since it is its own reference. So
+        // the log-likelihood of their completions is compared, of which their gradients are made.
+        let objective = objectives::from_settings(settings, model);
+        let objective = match objective.uses_reference() {
+            Some(_) => Arc::new(Sft::default()),
+            None => objective,
+        };
+        let examples = examples(data, &*objective)?;
+        let expected: Unquantized = world.broadcast_object(|| {
+            Unquantized::measure(settings, model, stored, &objective, &examples)
+        })?;
         if !expected.outliers.is_empty() {
             log::info!(
                 "These weights quantise badly, and stay unquantised: {}",
@@ -76,6 +88,7 @@ impl QuantizationCheck {
         }
         Ok(Some(Self {
             dtype,
+            objective,
             examples,
             expected,
         }))
@@ -88,7 +101,10 @@ impl QuantizationCheck {
 
     /// Runs the quantised model, logs how far it is, and fails if that is too far. Every rank must call it.
     pub fn finish(self, learner: &mut Learner) -> Result<()> {
-        self.expected.compare(self.dtype, learner, &self.examples)
+        let own = std::mem::replace(&mut learner.objective, self.objective);
+        let compared = self.expected.compare(self.dtype, learner, &self.examples);
+        learner.objective = own;
+        compared
     }
 }
 
@@ -137,7 +153,7 @@ impl Sketch {
 }
 
 /// The examples that the models are compared on, which the first data-parallel rank alone has.
-fn examples(data: &Dataset) -> Result<Vec<Example>> {
+fn examples(data: &Dataset, objective: &dyn Objective) -> Result<Vec<Example>> {
     let whole = data.clone().shard(DataParallelShard::ALL);
     let batch = whole
         .in_order(4)
@@ -145,7 +161,7 @@ fn examples(data: &Dataset) -> Result<Vec<Example>> {
         .next()
         .transpose()?;
     let (mut examples, mut tokens) = (batch.map(|it| it.examples).unwrap_or_default(), 0);
-    examples.retain_mut(|example| {
+    for example in &mut examples {
         let first_target = |example: &Example| {
             example
                 .loss_mask
@@ -167,11 +183,13 @@ fn examples(data: &Dataset) -> Result<Vec<Example>> {
         let length = uncut.map_or(2 * TOKENS, |end| end.max(first_target(example)) + TOKENS);
         example.input_ids.truncate(length);
         example.loss_mask.truncate(length);
+    }
+    let groups = objective.groups(&examples).into_iter().take_while(|group| {
         let is_wanted = tokens < TOKENS;
-        tokens += example.input_ids.len();
+        tokens += group.iter().map(|it| it.input_ids.len()).sum::<usize>();
         is_wanted
     });
-    Ok(examples)
+    Ok(groups.flatten().cloned().collect())
 }
 
 impl Unquantized {
@@ -180,14 +198,15 @@ impl Unquantized {
         settings: &Settings,
         model: &Model,
         stored: &StoredModel,
+        objective: &Arc<dyn Objective>,
         examples: &[Example],
     ) -> Result<Self> {
-        let (decoder, objective) = (&model.decoder, objectives::from_settings(settings));
+        let decoder = &model.decoder;
         let longest = examples
             .iter()
             .map(|it| it.input_ids.len())
             .fold(2 * TOKENS, usize::max);
-        let batch = LocalBatch::new(model, &World::alone(), &objective, examples, 2 * longest)?;
+        let batch = LocalBatch::new(model, &World::alone(), objective, examples, 2 * longest)?;
         let task = Task::Train {
             objective: objective.clone(),
             // Images cannot be cut, so a row that has them may be long.
@@ -212,7 +231,7 @@ impl Unquantized {
             (Vec::new(), Sketch::new(), BTreeSet::new());
         for micro_batch in &batch.micro_batches {
             let mut feeds =
-                micro_batch.feeds(decoder, &*objective, Learner::step_key(settings.seed, 0))?;
+                micro_batch.feeds(decoder, &**objective, Learner::step_key(settings.seed, 0))?;
             feeds.insert(
                 LOSS_WEIGHT,
                 Tensor::new((batch.normalizer as f32).recip(), &Device::Cpu)?,

@@ -2,24 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
-
 use super::learner::StepResult;
 use crate::{
     checkpoint::{LogWindow, Progress},
+    config::TrainerKind,
     objectives::{MetricSums, TOKEN_ACCURACY},
     report::{EvalRow, TrainRow},
 };
-
-/// A line of `metrics.jsonl`: a [`TrainRow`] or an [`EvalRow`], and then each of the objective's
-/// metrics for which that type has no field. A field that the objective does not measure is NaN.
-#[derive(Serialize)]
-pub struct MetricsRow<R> {
-    #[serde(flatten)]
-    pub fields: R,
-    #[serde(flatten)]
-    named: BTreeMap<String, f64>,
-}
 
 /// What a step took, over all ranks.
 #[derive(Clone, Copy)]
@@ -39,6 +28,10 @@ pub fn add_step(window: &mut LogWindow, step: &StepResult, cost: StepCost) {
     for (name, sum) in &step.sums.metrics {
         *window.metric_sum(name) += sum;
     }
+    for (&name, &(sum, count)) in &step.sums.batch_metrics {
+        let total = window.batch_metrics.entry(name.into()).or_default();
+        *total = (total.0 + sum, total.1 + count);
+    }
     window.normalizer += step.sums.normalizer;
     window.tokens += cost.tokens;
     window.seconds += cost.seconds;
@@ -54,13 +47,15 @@ pub fn take_train_row(
     metrics: &[&str],
     epoch: f64,
     peak_memory: u64,
-) -> MetricsRow<TrainRow> {
+) -> TrainRow {
     let mut window = std::mem::take(&mut progress.window);
     let (steps, normalizer) = (window.steps as f64, window.normalizer.max(1) as f64);
     let mut named: BTreeMap<String, f64> = (metrics.iter())
         .map(|&name| (name.into(), *window.metric_sum(name) / normalizer))
         .collect();
-    let fields = TrainRow {
+    let of_batches = window.batch_metrics.into_iter();
+    named.extend(of_batches.map(|(name, (sum, count))| (name, sum / count as f64)));
+    TrainRow {
         step: progress.step,
         epoch,
         loss: window.losses / steps,
@@ -73,17 +68,18 @@ pub fn take_train_row(
         peak_memory,
         mfu: None,
         collective_wait: window.collective_wait.map(|seconds| seconds / steps),
-    };
-    MetricsRow { fields, named }
+        metrics: named,
+    }
 }
 
 /// The row for an evaluation that gave these sums after `step`.
-pub fn eval_row(step: usize, epoch: f64, sums: &MetricSums) -> MetricsRow<EvalRow> {
-    let mut means = sums.means();
-    let accuracy = means.remove(TOKEN_ACCURACY).unwrap_or(f64::NAN);
-    let named = (means.into_iter()).map(|(name, mean)| (format!("eval_{name}"), mean));
-    MetricsRow {
-        fields: EvalRow::new(step, epoch, sums.mean_loss(), accuracy),
-        named: named.collect(),
+pub fn eval_row(trainer: TrainerKind, step: usize, epoch: f64, sums: &MetricSums) -> EvalRow {
+    let mut row = EvalRow::new(step, epoch, sums.mean_loss(), f64::NAN);
+    if trainer != TrainerKind::Sft {
+        row.eval_perplexity = f64::NAN;
     }
+    for (name, mean) in sums.means() {
+        row.set(name, mean);
+    }
+    row
 }

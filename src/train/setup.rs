@@ -7,8 +7,8 @@ use tempfile::TempDir;
 
 use super::{
     date, learner::Learner, overview::Overview, planning::RankPlanner, push,
-    quantization_check::QuantizationCheck, reporter::Reporter, saver::Saver, train_loop::TrainLoop,
-    validator::RunInputs,
+    quantization_check::QuantizationCheck, reference::ReferenceSetup, reporter::Reporter,
+    saver::Saver, train_loop::TrainLoop, validator::RunInputs,
 };
 use crate::{
     checkpoint::{
@@ -16,7 +16,7 @@ use crate::{
         open_together, restore,
     },
     config::{RunPosition, Settings, optimizer_step},
-    engine::Engine,
+    engine::{Engine, ReferenceKind},
     load::{
         DataRanks, Loader, MemoryBudget, Model, Purpose, classify_error, model_limits,
         open_model_on, scratch,
@@ -24,7 +24,7 @@ use crate::{
     objectives,
 };
 use ft_config::BadConfig;
-use ft_data::{Data, DataParallelShard, Tokenizer};
+use ft_data::{Data, DataParallelShard};
 use ft_graph::Mesh;
 use ft_models::formats::QuantizationConfig;
 use ft_runtime::{backend::Backend, comm::World};
@@ -70,7 +70,7 @@ fn load(
         .map_err(BadConfig::mark)?;
 
     let (tokenizer, additions) =
-        Tokenizer::for_settings(&files, &settings.data).map_err(classify_error)?;
+        crate::load::tokenizer(&settings, &files).map_err(classify_error)?;
     let limits = model_limits(&loader.config, &additions);
     let loader = loader.for_tokenizer(&tokenizer, &additions);
     let shard = DataParallelShard {
@@ -85,6 +85,7 @@ fn load(
     )
     .map_err(classify_error)?;
     let prompt_format = PromptFormat::of_data(&data.train, data.is_conversational, &tokenizer)?;
+    (settings.check_metric_for(data.labels.as_ref())).map_err(BadConfig::mark)?;
     let data = data.shard(shard);
     let batch_rows = settings.batch_rows();
     let steps_per_epoch = (data.train.rows() as usize).div_ceil(batch_rows);
@@ -208,6 +209,7 @@ fn load(
     world.barrier()?;
     let reporter = folder.as_ref().map(begin).transpose()?;
     world.barrier()?;
+    let reference = ReferenceKind::of(&model, files.adapter().is_some());
     let saver = Saver::new(
         (folder, shared),
         &given,
@@ -217,15 +219,21 @@ fn load(
         &model,
         memory.left_by(plan.memory),
     );
+    let objective = objectives::from_settings(&settings, &model);
     let engine = Engine::new(model, backend, parameters)?.in_world(world);
-    let mut learner = Learner::new(
-        engine,
-        objectives::from_settings(&settings),
-        &settings,
-        plan,
-    )?;
+    let mut learner = Learner::new(engine, objective, &settings, plan)?;
     drop(stored);
     check.map(|check| check.finish(&mut learner)).transpose()?;
+    if settings.trainer.has_reference() {
+        let setup = ReferenceSetup {
+            settings: &settings,
+            data: &data,
+            state: &state,
+            start,
+            folder: saver.folder(),
+        };
+        setup.apply(&mut learner, reference)?;
+    }
     if earlier.is_some() {
         let Engine { model, backend, .. } = &mut learner.engine;
         let optimizer = with_optimizer.then(|| optimizer_step(&settings).optimizer);
@@ -238,6 +246,9 @@ fn load(
             optimizer.as_deref(),
         )?;
         learner.engine.weights_changed();
+        // A warm-up's first step has the rate 0, and changes no weight.
+        let is_unchanged = (0..state.progress.step).all(|step| schedule.rate(step) == 0.0);
+        learner.engine.reference.equals_policy = is_unchanged;
     }
     world.barrier()?;
     Ok(PreparedRun::Ready(Box::new(TrainLoop {

@@ -148,7 +148,14 @@ impl TrainLoop {
         self.add_time(RunPhase::Step, elapsed - waited);
 
         let engine = &mut self.learner.engine;
-        let own: usize = examples.iter().map(|it| it.input_ids.len()).sum();
+        // As in TRL, an example that gets no gradient is not counted.
+        let trained = self
+            .learner
+            .objective
+            .groups(examples)
+            .into_iter()
+            .flatten();
+        let own: usize = trained.map(|it| it.input_ids.len()).sum();
         let stalled = (engine.backend.collective_wait())
             .filter(|_| engine.world.size() > 1)
             .map(|now| {
@@ -263,6 +270,11 @@ impl TrainLoop {
         };
         self.add_time(RunPhase::Checkpoint, began.elapsed());
 
+        // The last evaluation's table of classes is not that of an earlier, better checkpoint.
+        if let Some(step) = best_step.filter(|&it| it != steps && self.inputs.data.labels.is_some())
+        {
+            self.validator().measure_held_out(step)?;
+        }
         let after = self.validator().exact_match(best_step.unwrap_or(steps))?;
         let (stop_share, samples) = (self.validator().stop_share()?, self.validator().samples()?);
         // The deferred row comes last, so a run that is stopped above never logs it twice.
@@ -274,6 +286,7 @@ impl TrainLoop {
         // A resumed run may compare answers in another way, and then the two scores are not comparable.
         let before = before.filter(|it: &ExactMatch| it.follows(settings));
         let mut outcome = Outcome {
+            trainer: settings.trainer,
             output_dir: settings.output_dir.clone(),
             steps,
             is_conversational: self.inputs.data.is_conversational,
@@ -287,9 +300,7 @@ impl TrainLoop {
         };
         if let Some(reporter) = &mut self.reporter {
             reporter.on_run_end(true);
-            let record = reporter.record();
-            (outcome.utilisation, outcome.collective_wait) =
-                (record.utilisation(), record.collective_wait);
+            outcome.read_record(reporter.record());
         }
         let Some(folder) = self.saver.folder() else {
             return Ok(outcome);

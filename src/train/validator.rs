@@ -7,9 +7,9 @@ use anyhow::{Result, anyhow};
 use super::{learner::Learner, reporter::Reporter, rows::eval_row};
 use crate::{
     checkpoint::{PromptFormat, TrainerState},
-    config::{Metric, Settings},
+    config::{Metric, Settings, TrainerKind},
     eval::{self, ExactMatch, WithStopShare},
-    objectives::{Objective, Sft},
+    objectives::{MetricSums, Objective, Sft},
     report::{AnswerScores, EvalRow, RunPhase, Sample, StopShare},
 };
 use ft_config::BadConfig;
@@ -41,24 +41,16 @@ impl RunInputs {
 
 /// An evaluation's value of `metric_for_best_model`, or why the held-out rows have none.
 pub fn value_of(metric: Metric, row: &EvalRow) -> Result<f64> {
-    let (value, needs) = match metric {
+    let needs = match metric {
         Metric::Loss => return Ok(row.eval_loss),
         Metric::Perplexity => return Ok(row.eval_perplexity),
         Metric::TokenAccuracy => return Ok(row.eval_mean_token_accuracy),
-        Metric::ExactMatch => (row.eval_exact_match, "prompts and answers"),
-        Metric::MacroF1 => (
-            row.eval_macro_f1,
-            "a few short answers that repeat, as classes do",
-        ),
-        Metric::VqaAccuracy => (
-            row.eval_vqa_accuracy,
-            "the columns `question` and `answers`",
-        ),
+        _ => metric.needs(),
     };
-    value.ok_or_else(|| {
+    row.get(&metric.to_string()).ok_or_else(|| {
         BadConfig::mark(anyhow!(
             "metric_for_best_model={metric} needs held-out rows with {needs}: choose another \
-             metric, such as exact_match or loss"
+             metric, such as loss"
         ))
     })
 }
@@ -75,19 +67,22 @@ pub struct Validator<'a> {
 impl Validator<'_> {
     /// Evaluates on the held-out split, if there is one, and logs a row that includes `matches`.
     pub fn evaluate(&mut self, matches: Option<&ExactMatch>) -> Result<Option<EvalRow>> {
-        let Some(data) = &self.inputs.data.eval else {
+        let Some(sums) = self.measure_held_out(self.state.progress.step)? else {
             return Ok(None);
         };
-        let began = Instant::now();
-        let sums = eval::sum_over_split(data, |examples| {
-            let examples = self.learner.engine.check_read(examples)?;
-            self.learner.evaluate(&examples)
-        })?;
         let mut row = eval_row(
+            self.inputs.settings.trainer,
             self.state.progress.step,
             self.inputs.epoch(self.state),
             &sums,
         );
+        // TRL repeats the count of training tokens in these trainers' evaluations.
+        if !matches!(
+            self.inputs.settings.trainer,
+            TrainerKind::Sft | TrainerKind::Classify
+        ) {
+            row.set("num_tokens", self.state.progress.num_tokens as f64);
+        }
         if let Some(matches) = matches {
             // Only the leader has scored the answers, and every rank must rank the row alike.
             let own = [
@@ -95,18 +90,38 @@ impl Validator<'_> {
                 matches.macro_f1(),
                 matches.vqa_accuracy(),
             ];
-            let fields = &mut row.fields;
             [
-                fields.eval_exact_match,
-                fields.eval_macro_f1,
-                fields.eval_vqa_accuracy,
+                row.eval_exact_match,
+                row.eval_macro_f1,
+                row.eval_vqa_accuracy,
             ] = self.learner.engine.world.broadcast_object(|| Ok(own))?;
         }
         if let Some(reporter) = &mut self.reporter {
-            reporter.add_time(RunPhase::Evaluation, began.elapsed());
             reporter.on_evaluate(&row)?;
         }
-        Ok(Some(row.fields))
+        Ok(Some(row))
+    }
+
+    /// Runs the held-out split, if there is one, through the weights of `step`. It records a
+    /// classifier's results for each class, and logs no row.
+    pub fn measure_held_out(&mut self, step: usize) -> Result<Option<MetricSums>> {
+        let Data { eval, labels, .. } = &self.inputs.data;
+        let Some(data) = eval else {
+            return Ok(None);
+        };
+        let (began, scoring) = (
+            Instant::now(),
+            self.learner.scoring(self.learner.eval_sizes),
+        );
+        let Learner {
+            engine, objective, ..
+        } = &mut *self.learner;
+        let sums = eval::evaluate_split(engine, objective, data, scoring, |_| ())?;
+        if let Some(reporter) = &mut self.reporter {
+            reporter.add_time(RunPhase::Evaluation, began.elapsed());
+            reporter.on_classes(step, eval::class_scores(labels.as_ref(), &sums.examples));
+        }
+        Ok(Some(sums))
     }
 
     /// If the settings ask for it, generates an answer to each held-out prompt and scores it. The
@@ -137,6 +152,9 @@ impl Validator<'_> {
 
     /// Measures how often the model ends its replies, on held-out rows or else on training rows.
     pub fn stop_share(&mut self) -> Result<Option<StopShare>> {
+        if self.inputs.settings.trainer != TrainerKind::Sft {
+            return Ok(None);
+        }
         let (began, (fewest, most)) = (Instant::now(), STOP_SHARE_ROWS);
         let (inputs, engine) = (self.inputs, &mut self.learner.engine);
         let (data, rows) = match &inputs.data.eval {

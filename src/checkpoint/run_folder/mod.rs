@@ -9,6 +9,7 @@ mod template_date;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::civil::DateTime;
 
 use super::files::{self, CHECKPOINT_PREFIX, CONFIGS, MARKER, is_temporary};
+use super::reference_cache;
 use super::storage::RunStorage;
 use super::{Checkpoint, RunIdentity, WeightHashes};
 use crate::config::{Settings, Sources};
@@ -261,6 +263,20 @@ impl RunFolder {
         // recovers.
         (files.iter().filter(|name| is_temporary(name)))
             .try_for_each(|name| self.storage.remove(name))
+    }
+
+    /// The reference model's log-probabilities by example id, if they were saved with this `key`.
+    pub fn reference_log_probs(&self, key: u64) -> Result<Option<Vec<(u64, f32)>>> {
+        let bytes = self.storage.read(reference_cache::FILE)?;
+        Ok(bytes.and_then(|bytes| reference_cache::decode(&bytes, key)))
+    }
+
+    pub fn save_reference_log_probs(&self, log_probs: &HashMap<u64, f32>, key: u64) -> Result<()> {
+        self.lease.confirm()?;
+        (self.storage).write(
+            reference_cache::FILE,
+            reference_cache::encode(log_probs, key),
+        )
     }
 
     /// Uploads the logs, and whatever else is new outside the checkpoints.
