@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The file's name in the run's folder.
-pub const FILE: &str = "reference_log_probs.bin";
+pub const FILE: &str = "reference_log_probs.cache";
 
 /// The bytes of an entry: an example's id and its log-probability, both little-endian.
 const ENTRY: usize = 12;

@@ -20,6 +20,7 @@ mod per_trainer;
 mod preset;
 mod print;
 mod recipe;
+mod reference_slot;
 mod settings;
 mod sources;
 #[cfg(test)]
@@ -44,6 +45,7 @@ pub(crate) use optimizer::optimizer_step;
 pub use overrides::Overrides;
 pub use preset::Preset;
 pub use recipe::Recipe;
+pub(crate) use reference_slot::REFERENCE_SUFFIX;
 pub use settings::{
     Dtype, FourBitType, Interval, Normalization, Optim, RematPolicy, SaveStrategy, Settings,
     Undecayed, UnscaledBatch,

@@ -3,14 +3,18 @@
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::DType;
 
-use super::{Optim, Settings};
+use super::{Optim, Settings, reference_slot::WithReferenceSlot};
 use ft_graph::ops::{AdamW, AdamW8bit};
 use ft_models::optim::{Muon, MuonScale, Optimizer, OptimizerStep};
 
 /// The optimiser and the gradient clipping that checked settings describe.
 pub fn optimizer_step(settings: &Settings) -> OptimizerStep {
+    let optimizer = optimizer(settings).expect("the settings were checked");
     OptimizerStep {
-        optimizer: optimizer(settings).expect("the settings were checked"),
+        optimizer: match settings.sync_ref_model {
+            true => Box::new(WithReferenceSlot(optimizer)),
+            false => optimizer,
+        },
         max_grad_norm: Some(settings.max_grad_norm).filter(|&norm| norm > 0.0),
     }
 }

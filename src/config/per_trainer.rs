@@ -15,7 +15,10 @@ use ft_data::Sampling;
 const OWN_KEYS: &[(&str, &[TrainerKind])] = &[
     ("loss_type", &[Sft, Dpo, Kto]),
     ("disable_dropout", &[Dpo, Kto, Reward, Classify]),
-    ("beta precompute_ref_log_probs", &[Dpo, Kto]),
+    (
+        "beta precompute_ref_log_probs sync_ref_model ref_model_mixup_alpha ref_model_sync_steps",
+        &[Dpo, Kto],
+    ),
     (
         "loss_weights label_smoothing f_divergence_type f_alpha_divergence_coef ld_alpha \
          use_weighting discopop_tau",
@@ -28,16 +31,6 @@ const OWN_KEYS: &[(&str, &[TrainerKind])] = &[
 
 /// The features that only some trainers have, with the reason. The others accept them turned off.
 const FEATURES: &[(&str, &[TrainerKind], &str)] = &[
-    (
-        "packing eval_packing token_stream",
-        &[Sft],
-        "Each row is kept whole, and no batch is padded",
-    ),
-    (
-        "assistant_only_loss",
-        &[Sft],
-        "The trainer decides which tokens count",
-    ),
     (
         "label_smoothing_factor",
         &[Sft, Classify],
@@ -54,6 +47,10 @@ const FEATURES: &[(&str, &[TrainerKind], &str)] = &[
         "A model with a score head generates no text",
     ),
 ];
+
+/// The keys whose values make sense only for the trainer that they were given with.
+const NOT_INHERITED: &str = "loss_type lora_task_type metric_for_best_model packing eval_packing \
+    token_stream assistant_only_loss completion_only_loss";
 
 /// The values of `loss_type` for SFT, which both mean cross-entropy.
 const SFT_LOSSES: &[&str] = &["nll", "chunked_nll"];
@@ -82,9 +79,7 @@ impl TrainerKind {
 
     /// Whether a key stays in effect when a later source changes the trainer to this one.
     pub(super) fn inherits(self, name: &str) -> bool {
-        self.has_key(name)
-            && self.lacked_feature(name).is_none()
-            && !among("loss_type lora_task_type metric_for_best_model", name)
+        self.has_key(name) && self.lacked_feature(name).is_none() && !among(NOT_INHERITED, name)
     }
 
     /// If this trainer lacks the feature that `name` turns on, the trainers that have it and why.
@@ -157,10 +152,6 @@ impl Settings {
         }
         match name {
             "loss_type" => self.check_loss_names()?,
-            "completion_only_loss" => ensure!(
-                trainer == Sft || self.data.completion_only_loss != Some(false),
-                "`false` is not supported with trainer={trainer}, which has no loss on prompts. Remove this setting"
-            ),
             // With CAUSAL_LM, PEFT would neither train the new score head nor save it.
             "lora_task_type" if trainer.has_score_head() => {
                 self.lora_task_type = LoraTask::SequenceClassification;
@@ -223,6 +214,10 @@ impl Settings {
     /// Refuses the combinations of a trainer's keys for which its loss is undefined or teaches
     /// nothing.
     pub(super) fn check_trainer(&self) -> Result<()> {
+        ensure!(
+            !(self.sync_ref_model && self.precompute_ref_log_probs),
+            "sync_ref_model=true changes the reference model, so its log-probabilities cannot be computed ahead: remove `precompute_ref_log_probs`"
+        );
         match self.trainer {
             Dpo => self.check_dpo(),
             Kto => self.check_kto(),

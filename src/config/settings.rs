@@ -44,6 +44,12 @@ keys! {
             discopop_tau: f64 = 0.05, POSITIVE;
             /// Compute the reference model's log-probabilities of all rows before step 1. A full fine-tune always does. It changes no result.
             precompute_ref_log_probs: bool = false;
+            /// TR-DPO: move the reference model towards the trained one as the run goes on. It needs a full fine-tune, and keeps a second copy of the weights in memory and in checkpoints.
+            sync_ref_model: bool = false;
+            /// With `sync_ref_model`, the trained model's share in the new reference model.
+            ref_model_mixup_alpha: f64 = 0.6, UP_TO_ONE;
+            /// With `sync_ref_model`, the steps between changes of the reference model.
+            ref_model_sync_steps: usize = 512, COUNT;
             /// The weight of the desirable rows' loss.
             desirable_weight: f64 = 1.0, NOT_NEGATIVE;
             /// The weight of the undesirable rows' loss.

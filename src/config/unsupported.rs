@@ -55,10 +55,6 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
         "The reference model's batches, which the engine fits to memory",
         "precompute_ref_batch_size",
     ),
-    (
-        "Read only with `sync_ref_model`",
-        "ref_model_mixup_alpha ref_model_sync_steps",
-    ),
     ("Not read by TRL's commands", "do_eval do_predict do_train"),
 ];
 
@@ -105,11 +101,6 @@ pub(super) const REFUSED: &[Refused] = {
             "optim_target_modules",
             Off,
             "Only GaLore and APOLLO read it, and they are not supported",
-        ),
-        refused(
-            "sync_ref_model",
-            Off,
-            "The reference model never changes, so that no second model stays in memory",
         ),
         refused(
             "label_names",

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::load::Model;
 use ft_graph::{Feeds, Graph, Shape};
-use ft_runtime::backend::{Backend, Probe};
+use ft_runtime::backend::{Backend, Probe, Program};
 
 /// A served model whose weights do not change.
 pub struct Adapter {
@@ -39,6 +39,8 @@ pub struct OwnState {
     suffix: String,
     /// The names that the model's graphs give those tensors.
     names: HashSet<String>,
+    /// The program that fills the gathered state from the shards, if there is any.
+    gather: Option<Program>,
 }
 
 impl OwnState {
@@ -52,9 +54,10 @@ impl OwnState {
         gathered: Vec<(String, Shape)>,
     ) -> Result<Self> {
         let names = (own.iter().map(|it| &it.0)).chain(gathered.iter().map(|it| &it.0));
-        let state = Self {
+        let mut state = Self {
             suffix,
             names: names.cloned().collect(),
+            gather: None,
         };
         for (name, tensor) in own {
             backend.put(&state.own_name(&name), tensor)?;
@@ -65,10 +68,16 @@ impl OwnState {
         if !gathered.is_empty() {
             let mut graph = programs::gather_graph(model, fsdp)?;
             state.rename(&mut graph);
-            let program = backend.compile(graph)?;
-            backend.run(program, &Feeds::new(), Probe::None)?;
+            state.gather = Some(backend.compile(graph)?);
         }
+        state.gather(backend)?;
         Ok(state)
+    }
+
+    /// Brings the gathered state up to date with the shards. Every rank must call it.
+    pub fn gather(&self, backend: &mut dyn Backend) -> Result<()> {
+        let run = |program| backend.run(program, &Feeds::new(), Probe::None);
+        self.gather.map(run).transpose().map(drop)
     }
 
     /// Makes one of the model's graphs read the model's own tensors.
@@ -78,7 +87,7 @@ impl OwnState {
         }
     }
 
-    fn own_name(&self, name: &str) -> String {
+    pub fn own_name(&self, name: &str) -> String {
         format!("{name}:{}", self.suffix)
     }
 }

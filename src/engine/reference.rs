@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{
     adapter::OwnState,
     sharded_state::{self, FsdpWeights},
 };
-use crate::load::Model;
+use crate::{
+    config::{REFERENCE_SUFFIX, Settings},
+    load::Model,
+};
 use ft_models::nn::{Method, Parameter};
 use ft_runtime::backend::Backend;
 
@@ -26,8 +29,10 @@ pub enum ReferenceKind {
 
 impl ReferenceKind {
     /// `continues_adapter` says that the model was loaded with an adapter's trained weights.
-    pub fn of(model: &Model, continues_adapter: bool) -> Self {
+    pub fn of(settings: &Settings, model: &Model, continues_adapter: bool) -> Self {
         match model.method {
+            _ if settings.sync_ref_model => Self::FrozenCopy,
+            _ if settings.precompute_ref_log_probs => Self::Cached,
             Method::Frozen | Method::Full => Self::Cached,
             _ if continues_adapter || !model.saved().all(Parameter::is_lora) => Self::FrozenCopy,
             Method::Lora(_) => Self::AdapterOff,
@@ -62,7 +67,7 @@ impl ReferenceModel {
             let copies = tensors.map(|it| Ok((it.name.clone(), backend.get(&it.name)?.copy()?)));
             let own = copies.collect::<Result<_>>()?;
             let gathered = sharded_state::gathered_trainable(model, fsdp);
-            OwnState::load(backend, "reference".into(), model, fsdp, own, gathered)
+            OwnState::load(backend, REFERENCE_SUFFIX.into(), model, fsdp, own, gathered)
         };
         Ok(Self {
             kind,
@@ -71,5 +76,26 @@ impl ReferenceModel {
             trains_with_noise: false,
             copy: (kind == ReferenceKind::FrozenCopy).then(copy).transpose()?,
         })
+    }
+
+    /// TR-DPO's soft update (Gorbatovski et al., arXiv 2404.09656): each weight of the frozen copy
+    /// becomes `alpha * policy + (1 - alpha) * reference`. Every rank must call it.
+    pub fn sync(&mut self, alpha: f64, model: &Model, backend: &mut dyn Backend) -> Result<()> {
+        let copy = self
+            .copy
+            .as_ref()
+            .context("the reference model has no weights of its own")?;
+        for parameter in model.trainable() {
+            let name = copy.own_name(&parameter.name);
+            let kept = (backend.get(&name)? * (1.0 - alpha))?;
+            backend.put(&name, (kept + (backend.get(&parameter.name)? * alpha)?)?)?;
+        }
+        self.log_probs.clear();
+        copy.gather(backend)
+    }
+
+    /// Says that a checkpoint may have replaced the frozen copy. Every rank must call it.
+    pub fn restored(&self, backend: &mut dyn Backend) -> Result<()> {
+        self.copy.iter().try_for_each(|copy| copy.gather(backend))
     }
 }

@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::{flops::Flops, programs::Task};
+use super::{flops::Flops, programs::Task, reference::ReferenceKind};
 use crate::{
     config::{KtoLoss, Settings, TrainerKind},
     load::Model,
     objectives::Sft,
 };
 use ft_data::Dataset;
-use ft_models::nn::Method;
 
 /// The FLOPs of some rows, by pass.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,8 +60,8 @@ impl TrainerFlops {
             training: Flops::of(model)?,
             kl: has_kl.then(kl).transpose()?,
             reference: trainer.has_reference().then(reference).transpose()?,
-            precomputes_reference: settings.precompute_ref_log_probs
-                || !matches!(model.method, Method::Lora(_)),
+            precomputes_reference: ReferenceKind::of(settings, model, false)
+                == ReferenceKind::Cached,
         })
     }
 

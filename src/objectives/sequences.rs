@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Tensor};
 use super::{forward::ForwardPass, objective::TargetToken};
 use ft_data::{Example, Label};
 use ft_graph::{
-    Builder, Feeds, Shape, Value,
+    Builder, Feeds, Shape, Unary, Value,
     ops::{EmbeddingLookup, Pool},
 };
 
@@ -132,7 +132,16 @@ impl ForwardPass<'_> {
             dtype: DType::F32,
         };
         let own = self.pass.ending().per_token(g, OWN);
-        g.apply(pool, &[matrix, own])
+        // Added one by one in f32, a long answer's log-probabilities would lose their fourth decimal.
+        // Multiples of 1/16 add exactly, and what is left of each number is too small to lose much.
+        let sixteenths = g.scale(matrix, 16.0);
+        let sixteenths = g.shift(sixteenths, 0.5);
+        let sixteenths = g.unary(Unary::Floor, sixteenths);
+        let coarse = g.scale(sixteenths, 1.0 / 16.0);
+        let coarse = g.detach(coarse);
+        let fine = g.sub(matrix, coarse);
+        let [coarse, fine] = [coarse, fine].map(|part| g.apply(pool, &[part, own]));
+        g.add(coarse, fine)
     }
 
     fn sums<const N: usize>(self, g: &mut Builder, x: Value, feeds: [&str; N]) -> [Value; N] {

@@ -259,12 +259,12 @@ impl MemoryBudget {
             |state: Vec<(String, Shape)>| state.iter().map(|it| it.1.bytes()).sum::<usize>();
         let mut memory = Memory::at_rest(settings, model, Purpose::Training, backend, self);
         memory.weights += bytes(sharded_state::gathered_weights(model, fsdp));
-        // A LoRA run may need a frozen copy of what it trains, as its reference model.
+        // A LoRA run may need a frozen copy of what it trains. One that is synchronised is an optimiser slot.
         if settings.trainer.has_reference()
-            && ReferenceKind::of(model, true) == ReferenceKind::FrozenCopy
+            && ReferenceKind::of(settings, model, true) == ReferenceKind::FrozenCopy
         {
-            memory.weights +=
-                memory.gradients + bytes(sharded_state::gathered_trainable(model, fsdp));
+            let shards = memory.gradients * usize::from(!settings.sync_ref_model);
+            memory.weights += shards + bytes(sharded_state::gathered_trainable(model, fsdp));
         }
         memory.gradients += bytes(sharded_state::local_gradients(model));
         memory.kv_cache = kv_cache_bytes(settings, model, lengths, 1);

@@ -26,7 +26,7 @@ use crate::{
 use ft_config::BadConfig;
 use ft_data::{Data, DataParallelShard};
 use ft_graph::Mesh;
-use ft_models::formats::QuantizationConfig;
+use ft_models::{formats::QuantizationConfig, nn::Method};
 use ft_runtime::{backend::Backend, comm::World};
 
 pub enum PreparedRun {
@@ -119,6 +119,13 @@ fn load(
     let loader = (loader.for_data(&data).resuming(resumed_tokens))
         .trains_on_chats(prompt_format == PromptFormat::Chat);
     let (mut model, stored) = world.local_main_process_first(|| loader.open())?;
+    ensure!(
+        !settings.sync_ref_model || matches!(model.method, Method::Full),
+        BadConfig::mark(anyhow!(
+            "sync_ref_model=true mixes the weights of two whole models, and this run trains an adapter: \
+             remove it, or train every weight of a merged model"
+        ))
+    );
     let memory = MemoryBudget::new(&settings)?
         .shared_by(world.local_size())
         .with_tokenizer(tokenizer.vocabulary())
@@ -209,7 +216,7 @@ fn load(
     world.barrier()?;
     let reporter = folder.as_ref().map(begin).transpose()?;
     world.barrier()?;
-    let reference = ReferenceKind::of(&model, files.adapter().is_some());
+    let reference = ReferenceKind::of(&settings, &model, files.adapter().is_some());
     let saver = Saver::new(
         (folder, shared),
         &given,
@@ -235,7 +242,12 @@ fn load(
         setup.apply(&mut learner, reference)?;
     }
     if earlier.is_some() {
-        let Engine { model, backend, .. } = &mut learner.engine;
+        let Engine {
+            model,
+            backend,
+            reference,
+            ..
+        } = &mut learner.engine;
         let optimizer = with_optimizer.then(|| optimizer_step(&settings).optimizer);
         restore(
             model.trainable(),
@@ -245,6 +257,7 @@ fn load(
             checkpoint.as_ref(),
             optimizer.as_deref(),
         )?;
+        reference.restored(&mut **backend)?;
         learner.engine.weights_changed();
         // A warm-up's first step has the rate 0, and changes no weight.
         let is_unchanged = (0..state.progress.step).all(|step| schedule.rate(step) == 0.0);

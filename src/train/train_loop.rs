@@ -19,7 +19,7 @@ use super::{
 use crate::{
     checkpoint::TrainerState,
     config::{Interval, RunPosition, SaveStrategy},
-    engine::{Halt, local_batch::all_reduce_over_batch},
+    engine::{Engine, Halt, local_batch::all_reduce_over_batch},
     eval::ExactMatch,
     report::{EvalRow, RunPhase, peak_memory},
 };
@@ -144,6 +144,16 @@ impl TrainLoop {
         let (done, examples) = (self.step(), &batch.examples);
         let stalled_before = self.learner.engine.backend.collective_wait();
         let result = (self.learner).step(done + 1, examples, self.schedule.rate(done))?;
+        let settings = &self.inputs.settings;
+        if settings.sync_ref_model && (done + 1).is_multiple_of(settings.ref_model_sync_steps) {
+            let Engine {
+                model,
+                backend,
+                reference,
+                ..
+            } = &mut self.learner.engine;
+            reference.sync(settings.ref_model_mixup_alpha, model, &mut **backend)?;
+        }
         let elapsed = began.elapsed();
         self.add_time(RunPhase::Step, elapsed - waited);
 

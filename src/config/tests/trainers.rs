@@ -18,21 +18,21 @@ fn a_key_or_a_value_of_another_trainer_is_refused_by_name() {
             "loss_type: [sigmoid, kto]",
             "`kto` is not supported with trainer=dpo",
         ),
-        (
-            "dpo",
-            "packing: true",
-            "packing: is not supported with trainer=dpo",
-        ),
+        ("dpo", "packing: true", "packing=true"),
         (
             "dpo",
             "label_smoothing_factor: 0.1",
             "own key is `label_smoothing`",
         ),
-        ("dpo", "completion_only_loss: false", "no loss on prompts"),
         (
             "dpo",
-            "sync_ref_model: true",
-            "sync_ref_model: `true` is not supported",
+            "completion_only_loss: false",
+            "only the answer is scored",
+        ),
+        (
+            "dpo",
+            "sync_ref_model: true\nprecompute_ref_log_probs: true",
+            "cannot be computed ahead",
         ),
         ("dpo", "rpo_alpha: 1", "loss_type=[sigmoid,sft]"),
         ("kto", "loss_type: [kto, kto]", "only DPO mixes losses"),
@@ -106,7 +106,6 @@ fn what_cannot_change_the_result_is_accepted() {
         desirable_weight: null
         loss_type: null
         sync_ref_model: false
-        ref_model_sync_steps: 64
         precompute_ref_batch_size: 32
         padding_free: true
     ";
