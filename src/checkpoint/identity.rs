@@ -82,22 +82,7 @@ impl RunIdentity {
         total_steps: usize,
         world: &World,
     ) -> Result<Self> {
-        let mut model = vec![match files.commit() {
-            Some(commit) => format!("{} at revision {commit}", files.name()),
-            None if files.is_fresh() => format!(
-                "a fresh model whose config has fingerprint {:016x}",
-                xxh3_64(files.config()?.to_string().as_bytes())
-            ),
-            None => sampled_fingerprint(Path::new(&files.name()))?,
-        }];
-        let start = &settings.model_name_or_path;
-        match files.adapter() {
-            Some(_) if Path::new(start).is_dir() => {
-                model.push(sampled_fingerprint(Path::new(start))?)
-            }
-            Some(_) => model.push(start.clone()),
-            None => {}
-        }
+        let model = Self::name_model(settings, files)?;
         let adapter = files.adapter().map(|adapter| {
             let config = adapter.lora().to_json("", None);
             let keys = ["lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout"];
@@ -119,6 +104,27 @@ impl RunIdentity {
                 .transpose()?,
             total_steps,
         })
+    }
+
+    /// What identifies the model that a run starts from: its base, and any adapter.
+    pub fn name_model(settings: &Settings, files: &ModelFiles) -> Result<Vec<String>> {
+        let mut model = vec![match files.commit() {
+            Some(commit) => format!("{} at revision {commit}", files.name()),
+            None if files.is_fresh() => format!(
+                "a fresh model whose config has fingerprint {:016x}",
+                xxh3_64(files.config()?.to_string().as_bytes())
+            ),
+            None => sampled_fingerprint(Path::new(&files.name()))?,
+        }];
+        let start = &settings.model_name_or_path;
+        match files.adapter() {
+            Some(_) if Path::new(start).is_dir() => {
+                model.push(sampled_fingerprint(Path::new(start))?)
+            }
+            Some(_) => model.push(start.clone()),
+            None => {}
+        }
+        Ok(model)
     }
 
     /// Describes the model and the data. Ranks compare this text to detect that their files differ.

@@ -32,7 +32,7 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(mut self) -> Result<()> {
-        let settings = self.resolve()?;
+        let settings = self.resolve().map_err(BadConfig::mark)?;
         let nodes = self.nodes().map_err(BadConfig::mark)?;
         let (work, devices) = (
             RankWork::Eval(self.options),
@@ -86,7 +86,8 @@ impl Args {
         let earlier = Sources::new().yaml(&saved(&run).to_string_lossy(), &trained.to_yaml()?)?;
         let mut settings = self.settings.resolve_over(earlier)?;
         if trained.trainer.has_reference() && settings.trainer.has_reference() {
-            (self.options.reference).get_or_insert_with(|| ModelName::of(&trained));
+            (self.options.reference)
+                .get_or_insert_with(|| ModelName::start_of(Path::new(&run), &trained));
         }
         if settings.model_name_or_path == trained.model_name_or_path {
             (settings.model_name_or_path, settings.model_revision) = (run, None);

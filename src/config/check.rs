@@ -88,6 +88,7 @@ impl Settings {
         }
         self.check_trainer()?;
         self.check_metric()?;
+        self.data_config().check_task()?;
         optimizer(self)?;
         self.schedule(1)?;
         self.answer_pattern()?;

@@ -14,7 +14,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::ProgressBar;
 use serde::Serialize;
 use tempfile::TempDir;
@@ -34,6 +34,7 @@ use crate::{
     objectives::{self, BatchSizes, MetricSums, Objective, Sft, TOKEN_ACCURACY},
     report::{ClassScore, Sample, StopShare, counter, describe_devices, is_nan},
 };
+use ft_config::BadConfig;
 use ft_data::{Data, DataParallelShard, Dataset, Rows, Tokenizer};
 use ft_runtime::{backend::Backend, comm::World};
 
@@ -104,7 +105,9 @@ impl Evaluator {
         let trainer = settings.trainer;
         ensure!(
             reference.is_none() || trainer.has_reference(),
-            "trainer={trainer} has no reference model: remove --reference, or set trainer=dpo or trainer=kto"
+            BadConfig::mark(anyhow!(
+                "trainer={trainer} has no reference model: remove --reference, or set trainer=dpo or trainer=kto"
+            ))
         );
         if trainer != TrainerKind::Sft {
             settings = settings.for_whole_job(settings.mesh(world.size())?.batch_group().size);
@@ -113,23 +116,25 @@ impl Evaluator {
             return Self::open(settings, rows, &mut world);
         }
         let found = || world.without_timeout(|| ModelName::reference_of(&settings, &world));
-        let ModelName { name, revision } = reference.map_or_else(found, Ok)?;
+        let reference = reference.map_or_else(found, Ok)?;
+        let name = &reference.name;
         log::info!("The reference model, {name}, scores the rows first");
-        let of_reference = Settings {
-            model_name_or_path: name.clone(),
-            model_revision: revision,
-            ..settings.clone()
-        };
-        let (fingerprint, log_probs) = (Self::open(of_reference, rows, &mut world))
-            .and_then(Self::into_log_probs)
-            .with_context(|| {
-                format!("cannot score the rows with the reference model {name} (--reference names another)")
-            })?;
+        let (fingerprint, log_probs) = (world
+            .without_timeout(|| reference.in_place_of(&settings, &world)))
+        .and_then(|settings| Self::open(settings, rows, &mut world))
+        .and_then(Self::into_log_probs)
+        .with_context(|| {
+            format!(
+                "cannot score the rows with the reference model {name} (--reference names another)"
+            )
+        })?;
         let mut evaluator = Self::open(settings, rows, &mut world)?;
         ensure!(
             evaluator.data.counts().fingerprint == fingerprint,
-            "the reference model {name} makes other tokens of these rows: give --reference a model \
+            BadConfig::mark(anyhow!(
+                "the reference model {name} makes other tokens of these rows: give --reference a model \
              with the same tokenizer and chat template"
+            ))
         );
         evaluator.engine.reference.log_probs = log_probs;
         Ok(evaluator)

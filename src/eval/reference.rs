@@ -2,27 +2,65 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::{checkpoint::RunFolder, config::Settings, load::open_model_on};
+use crate::{
+    checkpoint::{RunFolder, RunIdentity},
+    config::Settings,
+    load::{classify_error, open_model_on},
+};
+use ft_config::BadConfig;
 use ft_runtime::comm::World;
 
 /// A model by its Hub id or its folder.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ModelName {
     pub name: String,
-    pub revision: Option<String>,
+    revision: Option<String>,
+    /// What a run recorded of the model's files.
+    identity: Option<Vec<String>>,
 }
 
 impl ModelName {
-    /// The model that these settings start from.
-    pub fn of(settings: &Settings) -> Self {
+    /// The model that the run in `folder`, which has these settings, started from.
+    pub fn start_of(folder: &Path, trained: &Settings) -> Self {
         Self {
-            name: settings.model_name_or_path.clone(),
-            revision: settings.model_revision.clone(),
+            identity: RunFolder::starting_model_of(folder),
+            ..Self::of(trained)
         }
+    }
+
+    fn of(settings: &Settings) -> Self {
+        Self {
+            revision: settings.model_revision.clone(),
+            ..settings.model_name_or_path.as_str().into()
+        }
+    }
+
+    /// The settings that load this model in place of theirs. It fails if the model is no longer the
+    /// one that a run recorded, since every reward would then be wrong.
+    pub fn in_place_of(&self, settings: &Settings, world: &World) -> Result<Settings> {
+        let settings = Settings {
+            model_name_or_path: self.name.clone(),
+            model_revision: self.revision.clone(),
+            ..settings.clone()
+        };
+        if let Some(recorded) = &self.identity {
+            let scratch = TempDir::new()?;
+            let files = open_model_on(&settings, scratch.path(), world).map_err(classify_error)?;
+            let found = RunIdentity::name_model(&settings, &files)?;
+            ensure!(
+                found == *recorded,
+                BadConfig::mark(anyhow!(
+                    "it has changed since the run began: it was {}, and is now {}",
+                    recorded.join(" with "),
+                    found.join(" with ")
+                ))
+            );
+        }
+        Ok(settings)
     }
 
     /// The reference of the model that the settings name. For a result or a checkpoint of DPO or
@@ -35,17 +73,17 @@ impl ModelName {
         let holder = model.parent().filter(|_| name.starts_with("checkpoint-"));
         if let Some(run) = holder.into_iter().chain([model]).find(is_run) {
             let trained = RunFolder::settings_of(run)?;
-            return Ok(Self::of(match trained.trainer.has_reference() {
-                true => &trained,
-                false => settings,
-            }));
+            return Ok(match trained.trainer.has_reference() {
+                true => Self::start_of(run, &trained),
+                false => Self::of(settings),
+            });
         }
         let scratch = TempDir::new()?;
         let files = open_model_on(settings, scratch.path(), world)?;
         Ok(match files.adapter() {
             Some(_) => Self {
-                name: files.name(),
                 revision: files.commit().map(String::from),
+                ..files.name().as_str().into()
             },
             None => Self::of(settings),
         })
@@ -57,6 +95,7 @@ impl From<&str> for ModelName {
         Self {
             name: name.into(),
             revision: None,
+            identity: None,
         }
     }
 }

@@ -40,7 +40,9 @@ fn assert_has(text: &str, parts: &[&str]) {
 #[track_caller]
 fn assert_repeats(evaluation: &Value, logged: &Value) {
     let metrics = logged.as_object().unwrap().iter();
-    for (name, value) in metrics.filter(|(name, _)| name.starts_with("eval_")) {
+    // As in TRL, `eval_num_tokens` counts the tokens that were trained on.
+    let is_measured = |name: &str| name.starts_with("eval_") && name != "eval_num_tokens";
+    for (name, value) in metrics.filter(|(name, _)| is_measured(name)) {
         let [found, value] = [&evaluation[name], value].map(|it| it.as_f64().expect(name));
         assert!(
             (found - value).abs() <= 1e-4 * value.abs().max(1.0),
@@ -126,10 +128,11 @@ fn the_reference_of_ft_eval_is_the_model_that_the_run_started_from() {
     sandbox
         .ft(["eval", "run", "--predictions", "p.jsonl"])
         .fails_with(&["--predictions", "trainer=dpo"]);
-    fs::remove_dir_all(sandbox.path("first")).unwrap();
+    let longer = "use_peft=true output_dir=first max_steps=4";
+    ft(&sandbox, &format!("kto {SHORT_RUN} {PAIRS} {longer}"));
     sandbox
         .ft(["eval", "run"])
-        .fails_with(&["reference model", "first", "--reference"]);
+        .fails_with(&["reference model", "has changed", "--reference"]);
 }
 
 #[test]

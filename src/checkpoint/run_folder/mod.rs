@@ -130,6 +130,12 @@ impl RunFolder {
         Ok(settings)
     }
 
+    /// What [`RunIdentity::name_model`] gave when the run in this folder began, if it is recorded.
+    pub fn starting_model_of(folder: &Path) -> Option<Vec<String>> {
+        let mut marker = read_json(&folder.join(MARKER)).ok()?;
+        serde_json::from_value(marker.pointer_mut("/run/model")?.take()).ok()
+    }
+
     /// The run that the folder holds, if that run has a result, a checkpoint or any metrics.
     fn earlier_run(&self) -> Result<Option<RunIdentity>> {
         let Some(run) = self.marker.get().run.clone() else {
