@@ -3,8 +3,9 @@
 use std::fs;
 
 use regex::Regex;
+use serde_json::Value;
 
-use crate::support::{Metrics, Sandbox, column, repository};
+use crate::support::{Metrics, Sandbox, column, read_json, repository};
 use crate::vision::tensors;
 
 /// The name of each file in `recipes/`.
@@ -104,4 +105,39 @@ fn vqa_quickstart_teaches_the_real_smolvlm() {
     let [before, after] = [1, 2].map(|group| found[group].parse::<u32>().unwrap());
     // A model that does not look at the images gets at most 7 right.
     assert!(before <= 7 && after >= 18, "{printed}");
+}
+
+/// Runs a recipe on its real model, and returns its folder's first and last evaluation.
+fn first_and_last_evaluation(sandbox: &Sandbox, recipe: &str) -> [Value; 2] {
+    let printed = sandbox.ft(["recipe", recipe, "output_dir=run"]).succeeds();
+    println!("{}", printed.stdout);
+    let rows = Metrics::read(sandbox.path("run")).eval;
+    [rows[0].clone(), rows[rows.len() - 1].clone()]
+}
+
+#[test]
+#[ignore = "needs the Hub"]
+fn dpo_quickstart_teaches_the_real_smollm2() {
+    let sandbox = Sandbox::online();
+    let rows = first_and_last_evaluation(&sandbox, "dpo-quickstart");
+    let [accuracy, chosen, rejected] = ["rewards/accuracies", "logps/chosen", "logps/rejected"]
+        .map(|name| column(&rows, &format!("eval_{name}")));
+    assert!(accuracy[0] <= 0.6 && accuracy[1] >= 0.9, "{accuracy:?}");
+    assert!(chosen[1] > chosen[0] && rejected[1] < rejected[0]);
+    let record = read_json(sandbox.path("run/report.json"));
+    let samples = record["samples"].as_array().unwrap();
+    assert_eq!(samples.len(), 2);
+    for sample in samples {
+        let offers = |when: &str| sample[when]["text"].as_str().unwrap().contains("I will");
+        assert!(!offers("before") && offers("latest"), "{sample}");
+    }
+}
+
+#[test]
+#[ignore = "needs the Hub"]
+fn classify_quickstart_teaches_the_real_smollm2() {
+    let rows = first_and_last_evaluation(&Sandbox::online(), "classify-quickstart");
+    let accuracy = column(&rows, "eval_accuracy");
+    // The four topics are equally common, so guessing gets a quarter right.
+    assert!(accuracy[0] <= 0.5 && accuracy[1] >= 0.85, "{accuracy:?}");
 }

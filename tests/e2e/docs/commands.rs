@@ -78,11 +78,13 @@ fn stage() -> Sandbox {
     for file in ["new.jsonl", "test.jsonl"] {
         stage.write(file, builtin_dataset("dates", "test").unwrap());
     }
+    stage.write("pairs.jsonl", builtin_dataset("replies", "test").unwrap());
     stage.write("corpus/train/a.txt", "The otter hides the acorns.");
     stage.copy(fixture("images/wide.jpg"), "table.jpg");
     for line in [
         "recipe quickstart max_steps=8",
         "recipe quickstart max_steps=1 output_dir=runs/a logging_steps=1 eval_exact_match=false",
+        "recipe dpo-quickstart max_steps=1 output_dir=runs/dpo sample_max_new_tokens=2",
         "recipe paligemma2 --debug max_steps=1 output_dir=runs/paligemma2 eval_exact_match=false",
     ] {
         stage.ft(line.split_whitespace()).succeeds();

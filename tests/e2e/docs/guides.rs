@@ -21,13 +21,20 @@ struct Guide {
     writes: &'static [&'static str],
 }
 
-const GUIDES: [Guide; 13] = [
+const GUIDES: [Guide; 15] = [
     Guide {
         name: "chat-model",
         prepare: |sandbox, page| write_sample(sandbox, page, "jsonl", "chats.jsonl"),
         shorten: "sample_max_new_tokens=4",
         prints: &["⟦Lima.<|im_end|>⟧", "Stop token"],
         writes: &["chat-model/model.safetensors"],
+    },
+    Guide {
+        name: "classifier",
+        prepare: |sandbox, page| write_sample(sandbox, page, "csv", "tickets.csv"),
+        shorten: "",
+        prints: &["Macro F1", "Expected \\ predicted"],
+        writes: &["classified.csv", "tickets-model/config.json"],
     },
     Guide {
         name: "classify-csv",
@@ -39,6 +46,13 @@ const GUIDES: [Guide; 13] = [
             "runs/tickets/report.html",
             "classified.csv",
         ],
+    },
+    Guide {
+        name: "dpo",
+        prepare: |sandbox, page| write_sample(sandbox, page, "jsonl", "pairs.jsonl"),
+        shorten: "max_steps=2 sample_max_new_tokens=4",
+        prints: &["⟦I will", "Reward accuracy", "KL divergence"],
+        writes: &["dpo-model/config.json", "scored.jsonl"],
     },
     Guide {
         name: "export-gguf",

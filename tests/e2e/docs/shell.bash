@@ -30,7 +30,8 @@ ft() {
         doctor | jobs\ * | push\ *) "$FT" "$@" --help >/dev/null ;;
         *://*) "$FT" "$@" $DRY_RUN ;;
         *backend=pjrt*) "$FT" "$@" --dry-run >/dev/null ;;
-        train\ * | recipe\ *) "$FT" "$@" $SHORTEN ;;
+        train\ * | recipe\ * | dpo\ * | kto\ * | reward\ * | classify\ *) "$FT" "$@" $SHORTEN ;;
+        generate\ runs/reward\ * | *classified.csv) "$FT" "$@" ;;
         generate\ *) "$FT" "$@" --max-new-tokens 4 ;;
         serve\ *) read -r url < <(exec "$FT" "$@" --port 0) && kill $! && echo "$url" ;;
         *) "$FT" "$@" ;;
