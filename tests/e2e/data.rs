@@ -1,6 +1,7 @@
 //! `ft data`.
 
 #[cfg(target_os = "linux")]
+mod labelled;
 mod memory;
 
 use std::fs;

@@ -45,6 +45,7 @@ mod tests;
 mod token_list;
 mod tokenizer;
 mod tokens;
+mod truncation;
 pub mod vqa;
 
 pub use bundled::BundledData;
@@ -63,6 +64,7 @@ pub use limits::{ModelLimits, PACKED_WIDTH, PromptTooLong};
 pub use prepare::{Data, Rows};
 pub use prompter::Prompter;
 pub use ranks::{Answer, Call, Ranks};
+pub use row::cell::same_name;
 pub use scoring::{ScoredInput, ScoringPrompter};
 pub use settings::{
     DataConfig, DataFiles, DataSettings, DatasetEntry, Packing, Sampling, Truncation,

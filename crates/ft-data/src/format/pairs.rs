@@ -4,10 +4,12 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::cells::{RowCells, messages_in};
+use super::image_column;
 use super::reader::alpaca;
 use super::record::Record;
 use super::task_format::PairPrompt;
 use crate::chat::{Conversation, role_of, turn};
+use crate::image::ImageSource;
 use crate::row::cell;
 
 /// How the pairs of one data set are read.
@@ -46,6 +48,11 @@ impl PairReader {
                     .push("both answers start with the prompt, which is then there twice".into());
             }
             let shared = own.map_or_else(|| shared_text(chosen, rejected), |_| 0);
+            if own.is_none() && shared == 0 {
+                let warning = "the answers start differently, so the pair has no prompt (if a column \
+                               has it, map that as `prompt` or `instruction` in dataset_columns)";
+                warnings.push(warning.into());
+            }
             return Ok([chosen, rejected].map(|answer| Record::Completion {
                 prompt: own.unwrap_or(&answer[..shared]).into(),
                 completion: answer[shared..].into(),
@@ -185,4 +192,40 @@ fn chat_prompt(given: Option<Value>, answers: &mut [Vec<Value>; 2]) -> Result<Ve
         answer.drain(..shared);
     }
     Ok(prompt)
+}
+
+/// The images of a row, which each of its records must have alike.
+pub fn images_of(records: &mut [Record], listed: Vec<ImageSource>) -> Result<Vec<ImageSource>> {
+    let mut all = Vec::new();
+    for record in records {
+        if let Record::Chat { conversation, .. } = record {
+            all.push(image_column::all_in_chat(conversation, listed.clone())?);
+        }
+    }
+    ensure!(
+        all.first() == all.last(),
+        "the two answers come with different images, and a pair can have images only in its prompt"
+    );
+    Ok(all.pop().unwrap_or(listed))
+}
+
+/// Refuses a chat that lacks a prompt or an assistant's answer to it.
+pub fn check_has_answer(record: &Record) -> Result<()> {
+    if let Record::Chat {
+        conversation,
+        prompt,
+    } = record
+    {
+        let (prompt, answer) = conversation.messages.split_at(prompt.unwrap_or(0));
+        ensure!(
+            answer.iter().any(|message| message["role"] == "assistant"),
+            "the answer has no assistant turn; end the chat with one"
+        );
+        ensure!(
+            !prompt.is_empty(),
+            "the row has no prompt; start the chat with a user's turn, which both chats of a pair \
+             must share, or give a column `prompt`"
+        );
+    }
+    Ok(())
 }

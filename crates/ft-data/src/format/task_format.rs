@@ -170,3 +170,32 @@ pub fn other_command(row: &Fields, task: DataTask) -> Option<&'static str> {
     let takes_pairs = matches!(task, DataTask::Unpaired | DataTask::Ranking);
     (meant != task && !(meant == DataTask::Preference && takes_pairs)).then_some(sentence)
 }
+
+/// The error for a row of none of the task's formats, whose columns are `found`.
+pub fn unknown_format(task: DataTask, is_scoring: bool, found: &str) -> String {
+    let (needed, example) = match (task, is_scoring) {
+        (DataTask::Classification, true) => ("`text` or `messages`", "text: COLUMN"),
+        (_, true) => (
+            "`prompt` with `completion`, `messages`, `text`, or `chosen` with `rejected`",
+            "prompt: question, completion: answer",
+        ),
+        (DataTask::Classification, _) => (
+            "`label`, beside `text` or `messages`",
+            "text: ticket, label: category",
+        ),
+        (DataTask::Unpaired, _) => (
+            "`label` beside `prompt` and `completion`, `messages`, or `instruction` and `output`; \
+             or `chosen` and `rejected`",
+            "instruction: question, output: answer, label: liked",
+        ),
+        _ => (
+            "`chosen` and `rejected`, with any prompt in `prompt`, `conversations` or `instruction`",
+            "instruction: question, chosen: good, rejected: bad",
+        ),
+    };
+    format!(
+        "cannot tell what the rows mean for trainer={}: {found}. A row needs {needed}. Map yours, \
+         as in dataset_columns='{{{example}}}'",
+        task.trainer()
+    )
+}

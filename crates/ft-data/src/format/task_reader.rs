@@ -10,11 +10,10 @@ use super::cells::RowCells;
 use super::ignored_columns::{self, IgnoredColumns};
 use super::image_column;
 use super::mapping::ColumnMapping;
-use super::pairs::{PairReader, with_last_as_completion};
+use super::pairs::{PairReader, check_has_answer, images_of, with_last_as_completion};
 use super::reader::{alpaca, integers, tokens};
 use super::record::{Attachment, Record};
-use super::task_format::{PairPrompt, TaskFormat, label_columns, other_command};
-use crate::image::ImageSource;
+use super::task_format::{PairPrompt, TaskFormat, label_columns, other_command, unknown_format};
 use crate::labels::{LabelCell, number::DecimalMarks};
 use crate::row::{Fields, Row, cell, columns};
 use crate::row_note::RowLabel;
@@ -122,7 +121,10 @@ impl TaskReader {
         let Some(&format) = fitting.iter().find(is_filled).or(fitting.first()) else {
             let other = other_command(&first, purpose.task).filter(|_| !purpose.is_scoring);
             let other = other.map_or(String::new(), |it| format!(". {it}"));
-            bail!("{}{other}", unknown_format(purpose, &found));
+            bail!(
+                "{}{other}",
+                unknown_format(purpose.task, purpose.is_scoring, &found)
+            );
         };
         let own_columns = format.columns(text_field).0;
         let ignored_columns = match format {
@@ -161,6 +163,17 @@ impl TaskReader {
         self.mapping.apply(&mut fields)?;
         let mapping = &self.mapping;
         let (row, mut warnings) = (&mut RowCells { fields, mapping }, Vec::new());
+        let has_margins = self.purpose.task == DataTask::Ranking && !self.purpose.is_scoring;
+        for name in self
+            .columns()
+            .into_iter()
+            .chain(has_margins.then_some("margin"))
+        {
+            let value = columns::find(&row.fields, name)?.map(|key| &row.fields[key]);
+            if value.is_some_and(|value| !cell::is_filled(value)) {
+                warnings.push(format!("the column `{}` is empty", mapping.source(name)));
+            }
+        }
         let label = self.label(row, classes)?;
         let is_chat = |name: &&str| cell::is_among(&["messages", "conversations"], name);
         let may_lack_images = !self.has_images || self.columns().iter().any(is_chat);
@@ -293,7 +306,8 @@ impl TaskReader {
                         .is_none_or(|it| record.text().contains(it.trim())),
                 "the answers would be compared without the row's `{key}`; \
                  dataset_columns='{{instruction: {key}}}' makes it a user's turn, and \
-                 '{{prompt: {key}}}' plain text"
+                 '{{prompt: {key}}}' plain text. To leave it out, list the other `columns` in an entry \
+                 of `datasets`"
             );
         }
         Ok(())
@@ -334,41 +348,6 @@ impl TaskReader {
     }
 }
 
-/// The images of a row, which each of its records must have alike.
-fn images_of(records: &mut [Record], listed: Vec<ImageSource>) -> Result<Vec<ImageSource>> {
-    let mut all = Vec::new();
-    for record in records {
-        if let Record::Chat { conversation, .. } = record {
-            all.push(image_column::all_in_chat(conversation, listed.clone())?);
-        }
-    }
-    ensure!(
-        all.first() == all.last(),
-        "the two answers come with different images, and a pair can have images only in its prompt"
-    );
-    Ok(all.pop().unwrap_or(listed))
-}
-
-fn check_has_answer(record: &Record) -> Result<()> {
-    if let Record::Chat {
-        conversation,
-        prompt,
-    } = record
-    {
-        let (prompt, answer) = conversation.messages.split_at(prompt.unwrap_or(0));
-        ensure!(
-            answer.iter().any(|message| message["role"] == "assistant"),
-            "the answer has no assistant turn; end the chat with one"
-        );
-        ensure!(
-            !prompt.is_empty(),
-            "the row has no prompt; start the chat with a user's turn, which both chats of a pair \
-             must share, or give a column `prompt`"
-        );
-    }
-    Ok(())
-}
-
 fn rating(value: Value) -> Result<bool> {
     let word = value.as_str().map(|text| text.trim().to_lowercase());
     let by_word = match word.as_deref() {
@@ -392,34 +371,6 @@ fn margin(value: Value) -> Result<f32> {
 fn token_ids(value: Value) -> Result<Vec<u32>> {
     let id = |id| u32::try_from(id).with_context(|| format!("{id} is not a token id"));
     integers(value)?.into_iter().map(id).collect()
-}
-
-fn unknown_format(purpose: TaskPurpose, found: &str) -> String {
-    let (needed, example) = match (purpose.task, purpose.is_scoring) {
-        (DataTask::Classification, true) => ("`text` or `messages`", "text: COLUMN"),
-        (_, true) => (
-            "`prompt` with `completion`, `messages`, `text`, or `chosen` with `rejected`",
-            "prompt: question, completion: answer",
-        ),
-        (DataTask::Classification, _) => (
-            "`label`, beside `text` or `messages`",
-            "text: ticket, label: category",
-        ),
-        (DataTask::Unpaired, _) => (
-            "`label` beside `prompt` and `completion`, `messages`, or `instruction` and `output`; \
-             or `chosen` and `rejected`",
-            "instruction: question, output: answer, label: liked",
-        ),
-        _ => (
-            "`chosen` and `rejected`, with any prompt in `prompt`, `conversations` or `instruction`",
-            "instruction: question, chosen: good, rejected: bad",
-        ),
-    };
-    format!(
-        "cannot tell what the rows mean for trainer={}: {found}. A row needs {needed}. Map yours, \
-         as in dataset_columns='{{{example}}}'",
-        purpose.task.trainer()
-    )
 }
 
 impl fmt::Display for TaskReader {

@@ -8,9 +8,10 @@ use crate::format::{Record, TaskInput};
 use crate::image::{PlacedImage, Tiling};
 use crate::limits::LengthLimit;
 use crate::settings::Truncation;
-use crate::store::{LabelledToken, TruncatedExample, kept_range};
+use crate::store::LabelledToken;
 use crate::task::DataTask;
 use crate::tokenizer::Tokenizer;
+use crate::truncation::{TruncatedExample, kept_range};
 
 /// An example whose images have one placeholder each.
 pub struct Sequence {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokenizers::NormalizedString;
 
 use super::number::{self, WrittenNumber};
 use crate::row::{Origin, cell};
@@ -151,6 +152,7 @@ pub fn truth(text: &str) -> Option<bool> {
 pub enum ClassKey {
     /// A whole number. False is 0 and true is 1.
     Number(i64),
+    /// Text in lower case and in Unicode's NFKC form, without a final full stop.
     Word(String),
 }
 
@@ -159,7 +161,11 @@ impl ClassKey {
         match (number::whole(text), truth(text)) {
             (Some((value, _)), _) => Self::Number(value),
             (_, Some(value)) => Self::Number(value.into()),
-            _ => Self::Word(text.to_lowercase()),
+            _ => {
+                let mut word = NormalizedString::from(text);
+                let word = word.nfkc().get().to_lowercase();
+                Self::Word(word.strip_suffix('.').unwrap_or(&word).into())
+            }
         }
     }
 }

@@ -46,10 +46,14 @@ impl WrittenNumber {
     }
 }
 
-/// The value and the digits of a whole number, which may have a zero fraction, as `1.0` has.
-pub fn whole(text: &str) -> Option<(i64, &str)> {
+/// The value and the digits of a whole number, which may be written as `1.0` or as `1.00E+00`.
+pub fn whole(text: &str) -> Option<(i64, String)> {
     static WHOLE: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\+?(-?[0-9]+)(\.0*|,00?)?$"));
-    let digits = WHOLE.captures(text)?.get(1)?.as_str();
+    let digits = match WHOLE.captures(text) {
+        Some(parts) => parts[1].to_owned(),
+        None if text.contains(['e', 'E']) => WrittenNumber::parse(text)?.value.to_string(),
+        None => return None,
+    };
     Some((digits.parse().ok()?, digits))
 }
 

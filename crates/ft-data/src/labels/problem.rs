@@ -75,7 +75,8 @@ fn of_single_values(texts: &[(&str, &SeenLabel)], seen: &[SeenLabel]) -> Result<
     if let (Some((word, at)), Some((number, other))) = (word, find(&|it| value_of(it).is_some())) {
         bail!(
             "{}: the label `{word:.60}` is a word, and `{number:.60}` at {} is not; correct one of \
-             them, or set problem_type={SingleLabel} if both are classes",
+             them, or set problem_type={SingleLabel} if both are classes. With \
+             problem_type={Regression}, skip_bad_rows=true leaves the words out",
             at.origin,
             other.origin
         );

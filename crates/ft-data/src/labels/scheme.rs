@@ -216,7 +216,7 @@ fn class_names(seen: &[SeenLabel], separators: &[char]) -> Vec<String> {
     for label in seen {
         for text in label.cell.items(separators) {
             let spelling = match (number::whole(text), truth(text)) {
-                (Some((_, digits)), _) => digits.into(),
+                (Some((_, digits)), _) => digits,
                 (_, Some(value)) => value.to_string(),
                 _ => text.into(),
             };

@@ -2,9 +2,35 @@
 
 use std::collections::HashSet;
 
+use anyhow::Result;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::notes::NotedRow;
+use super::notes::{NotedRow, StoredRows};
+
+/// Warns if rows of a test split have a prompt that is also trained on.
+pub fn warn_of_shared_prompts(
+    train: &[NotedRow],
+    test: &[NotedRow],
+    stored: StoredRows,
+) -> Result<()> {
+    let mut unseen: HashSet<u64> = test.iter().map(|row| row.note.prompt_hash).collect();
+    for row in train {
+        unseen.remove(&row.note.prompt_hash);
+    }
+    let mut shared = test
+        .iter()
+        .filter(|row| !unseen.contains(&row.note.prompt_hash));
+    if let Some(first) = shared.next() {
+        log::warn!(
+            "{} of {} evaluation rows have a prompt that is also trained on, which makes the \
+             evaluation look better than it is; the first is {}",
+            shared.count() + 1,
+            test.len(),
+            stored.origin(first)?
+        );
+    }
+    Ok(())
+}
 
 /// Removes about `count` of the `rows` and returns them, in their order. Rows with the same prompt
 /// go together, and the rows at the indices `kept` stay.

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::classes::Classes;
 use super::duplicates::DuplicateCounter;
-use super::hold_out::hold_out;
+use super::hold_out::{hold_out, warn_of_shared_prompts};
 use super::notes::{NotedRow, RowNotes, StoredRows};
 use super::split::{SplitBuilder, SplitKind};
 use crate::dataset::{Dataset, LabelledRow, LabelledRows};
@@ -56,6 +56,9 @@ impl LabelledData<'_> {
             first_rows = classes.first_rows(&train);
             let trained = Some(&first_rows[..]).filter(|_| self.known.saved.is_none());
             (splits[1].counts.skipped).extend(classes.check(&mut eval, trained, skips, stored)?);
+        }
+        if classes.is_none() {
+            warn_of_shared_prompts(&train, &eval, stored)?;
         }
         if held_out > 0 {
             let kept = Vec::from_iter(first_rows.into_iter().flatten());

@@ -41,14 +41,19 @@ fn summary(data: &Data) -> String {
 
 #[test]
 fn labels_in_a_sheet_give_the_clean_result() {
-    let inferred: [(&[&str], _, _); 16] = [
+    let inferred: [(&[&str], _, _); 17] = [
+        (
+            &["Café", "cafe\u{301}", "Café.", "Ｃａｆé", "Café", "tea"],
+            SingleLabel,
+            "Café tea: 0 0 0 0 0 1",
+        ),
         (
             &["spam", " Ham ", "ham", "HAM", "ham"],
             SingleLabel,
             "ham spam: 1 0 0 0 0",
         ),
         (
-            &["10", "2.0", " 2", "-1", "10,0"],
+            &["10", "2.0", " 2", "-1.00E+00", "10,0"],
             SingleLabel,
             "-1 2 10: 2 1 1 0 2",
         ),
@@ -408,4 +413,37 @@ fn rows_to_score_are_mapped_and_laid_out_as_in_training() {
         );
         assert!(trained.loss_mask[input.pooled]);
     }
+}
+
+#[test]
+fn a_pair_of_texts_keeps_the_special_tokens_of_the_tokenizers_template() {
+    use tokenizers::processors::template::TemplateProcessing;
+
+    let folder = TempDir::new().unwrap();
+    BYTE_LEVEL.save(folder.path()).unwrap();
+    let mut inner: tokenizers::Tokenizer = BYTE_LEVEL.as_ref().clone();
+    let mut template = TemplateProcessing::builder();
+    template
+        .try_single("B $A")
+        .unwrap()
+        .try_pair("B $A E B $B E")
+        .unwrap();
+    let template = template.special_tokens(vec![("B", 2), ("E", 1)]).build();
+    inner.with_post_processor(Some(template.unwrap()));
+    inner
+        .save(folder.path().join("tokenizer.json"), false)
+        .unwrap();
+    let rows = json!([{"premise": "abcdef", "hypothesis": "gh", "label": 0}, {"premise": "a", "hypothesis": "b", "label": 1}]);
+    let tokenizer = load(folder.path(), None, None).unwrap();
+    let data = prepare_with(
+        &tokenizer,
+        rows,
+        json!({"trainer": "classify", "max_length": 9}),
+    )
+    .unwrap();
+    let example = data.train.examples().next().unwrap().unwrap();
+    assert_eq!(
+        example.input_ids,
+        inner.encode(("abc", "gh"), true).unwrap().get_ids()
+    );
 }

@@ -103,7 +103,9 @@ impl Tokenizer {
                 _ => texts += 1,
             }
         }
-        pair_affixes[0].clone_from(&leading);
+        if first == 0 {
+            pair_affixes[0].clone_from(&leading);
+        }
         Ok(Self {
             pair_affixes,
             leading,
