@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 
 with open("score_config.json") as file:
     head = json.load(file)
+head["id2label"] = {int(i): label for i, label in head["id2label"].items()}
 pad_token_id = head.pop("pad_token_id")
 tokenizer = AutoTokenizer.from_pretrained(".")
 model = AutoPeftModelForSequenceClassification.from_pretrained(".", **head{options})

@@ -20,7 +20,7 @@ static MODEL: LazyLock<Regex> = LazyLock::new(|| {
     whole_name(&format!(
         r"(adapter_)?model\.safetensors | model-\d+-of-\d+\.safetensors
         | model\.safetensors\.index\.json
-        | ((adapter|generation|tokenizer|processor|preprocessor|quantization)_)?config\.json
+        | ((adapter|generation|tokenizer|processor|preprocessor|quantization|score)_)?config\.json
         | tokenizer\.(json|model) | (special_tokens_map|added_tokens|vocab)\.json | merges\.txt
         | chat_template\.(jinja|json) | {NAMED_TEMPLATES}/[^/]+\.jinja",
     ))

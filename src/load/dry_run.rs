@@ -24,7 +24,9 @@ pub fn check_config_at_hand(settings: &Settings) -> Result<()> {
             (None, Some(family)) => Some(debug::describe(family)?.0),
             (None, None) => at_hand(name)?,
         };
-        config.as_ref().map(DecoderConfig::from_json).transpose()
+        let outputs = settings.trainer.has_score_head().then_some(1);
+        let read = |config| DecoderConfig::from_json(config)?.with_head(outputs);
+        config.as_ref().map(read).transpose()
     };
     check().with_context(|| format!("model_name_or_path={name}"))?;
     Ok(())

@@ -10,7 +10,7 @@ use crate::checkpoint::PromptFormat;
 use crate::config::{Settings, TrainerKind};
 use crate::generate::ScoredModel;
 use ft_data::source::{Fields, Row};
-use ft_data::{ColumnSources, DataConfig, ScoredInput, ScoringPrompter};
+use ft_data::{ColumnSources, DataConfig, ScoredInput, ScoringPrompter, same_name};
 
 /// The columns that hold an answer to `prompt`.
 const ANSWERS: [&str; 3] = ["completion", "chosen", "rejected"];
@@ -24,6 +24,8 @@ pub(crate) struct RowScoring<'m> {
 
 /// How a row's plain strings are given to the model.
 struct RowForm {
+    /// Whether `dataset_columns` makes the input, and so decides its form.
+    is_mapped: bool,
     as_chat: bool,
     /// The text that shows a string to be a chat that is rendered already.
     reply_marker: Option<String>,
@@ -45,9 +47,10 @@ impl<'m> RowScoring<'m> {
             "--system needs a chat, and the model was trained on plain text: put it in the text"
         );
         let open = |mapping: &ColumnSources| {
-            let is_label = |target: &String| ["label", "labels", "margin"].contains(&&**target);
+            let mapping = &applicable(mapping, &first.fields);
             let form = RowForm {
-                as_chat: is_chat && mapping.keys().all(is_label),
+                is_mapped: !mapping.is_empty(),
+                as_chat: is_chat,
                 reply_marker: PromptFormat::reply_marker(&model.tokenizer),
                 system: system.clone(),
                 text_field: settings.data.dataset_text_field.clone(),
@@ -89,6 +92,19 @@ impl<'m> RowScoring<'m> {
     }
 }
 
+/// The part of a run's mapping that makes the input. It is empty if it only renames columns of which
+/// the `row` has none, since the row may then have the usual names.
+fn applicable(mapping: &ColumnSources, row: &Fields) -> ColumnSources {
+    let mut mapping = mapping.clone();
+    mapping.retain(|target, _| !["label", "labels", "margin"].contains(&target.as_str()));
+    let is_missing =
+        |source: &String| !source.contains('{') && !row.keys().any(|name| same_name(name, source));
+    if mapping.values().all(is_missing) {
+        mapping.clear();
+    }
+    mapping
+}
+
 fn data_config(settings: &Settings, mapping: &ColumnSources, model: &ScoredModel) -> DataConfig {
     let mut settings = settings.clone();
     settings.trainer = match model.head.is_reward_model() {
@@ -103,9 +119,31 @@ fn data_config(settings: &Settings, mapping: &ColumnSources, model: &ScoredModel
 }
 
 impl RowForm {
+    fn apply(&self, fields: Fields) -> Fields {
+        let mut fields = match self.is_mapped {
+            true => fields,
+            false => self.as_trained(fields),
+        };
+        if let Some(system) = &self.system {
+            fields.insert("system".into(), json!(system));
+        }
+        fields
+    }
+
     /// For a model that was trained on chats, makes a text a user's message and an answer a reply.
     /// For any model, a prompt with no answer is the text.
-    fn apply(&self, mut fields: Fields) -> Fields {
+    fn as_trained(&self, mut fields: Fields) -> Fields {
+        for usual in ["prompt", "messages", &self.text_field]
+            .into_iter()
+            .chain(ANSWERS)
+        {
+            let spelt = fields.keys().find(|name| same_name(name, usual)).cloned();
+            if !fields.contains_key(usual)
+                && let Some(cell) = spelt.and_then(|name| fields.shift_remove(&name))
+            {
+                fields.insert(usual.into(), cell);
+            }
+        }
         let has_answer = ANSWERS.iter().any(|name| fields.contains_key(*name));
         if !has_answer
             && !fields.contains_key(&self.text_field)
@@ -134,9 +172,6 @@ impl RowForm {
                     fields[name] = turn("assistant", reply);
                 }
             }
-        }
-        if let Some(system) = &self.system {
-            fields.insert("system".into(), json!(system));
         }
         fields
     }

@@ -79,6 +79,7 @@ struct Writer {
     prompt_format: PromptFormat,
     score_head: Option<ScoreConfig>,
     pad_token: Option<String>,
+    max_length: Option<usize>,
 }
 
 impl Saver {
@@ -111,6 +112,8 @@ impl Saver {
         .filter(|_| has_score_head);
         let writer = |folder| Writer {
             score_head: has_score_head.then(|| ScoreConfig::new(model.labels.as_ref(), pad_id)),
+            max_length: (settings.trainer == TrainerKind::Classify)
+                .then(|| (settings.data.max_length).unwrap_or(model.decoder.config.context)),
             pad_token: pad_id.and_then(|id| tokenizer.token(id)),
             folder,
             settings: settings.clone(),
@@ -392,8 +395,7 @@ impl Writer {
             quantization: self.quantization,
             score_head: self.score_head.as_ref(),
             pad_token: self.pad_token.as_deref(),
-            max_length: (self.settings.data.max_length)
-                .filter(|_| self.settings.trainer == TrainerKind::Classify),
+            max_length: self.max_length,
         }
     }
 

@@ -13,6 +13,11 @@ use crate::support::{Finished, Sandbox, json_lines};
 const SHORT: &str = "max_steps=3 per_device_train_batch_size=4 learning_rate=0.01 bf16=false";
 const LORA: &str = "use_peft=true lora_r=2 lora_target_modules=all-linear";
 
+/// Whether an environment variable asks for every case, and not for a sample.
+fn tests_all(variable: &str) -> bool {
+    std::env::var(variable).is_ok_and(|cases| cases == "all")
+}
+
 fn sandbox() -> Sandbox {
     Sandbox::offline().with_models()
 }

@@ -130,11 +130,24 @@ fn pjrt_follows_the_peers() {
     let mut sandbox = sandbox();
     (sandbox.variables).push(("XLA_FLAGS", crate::support::QUICK_TO_COMPILE));
     let pjrt = "backend=pjrt compile_cache_dir=compiled";
-    for (case, mesh) in [
+    let cases = [
+        ("single_label_lora", "--devices 1"),
         ("reward_lora", "--devices 2 context_parallelism=2"),
-        ("single_label_full", "--devices 1"),
-    ] {
+        ("reward_eos_pads", "--devices 2 tensor_parallelism=2"),
+        (
+            "multi_label_full",
+            &format!("{REPLICAS} fsdp_parallelism=2"),
+        ),
+        ("regression_full", "--devices 1"),
+    ];
+    let count = if super::tests_all("FT_TEST_MESHES") {
+        cases.len()
+    } else {
+        1
+    };
+    for &(case, mesh) in &cases[..count] {
         follows(&sandbox, case, &format!("{mesh} {pjrt}"));
+        let mesh = mesh.replace(REPLICAS, "--devices 2");
         scores_as_recorded(&sandbox, case, "run", &format!("{mesh} {pjrt}"));
     }
 }

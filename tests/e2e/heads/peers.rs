@@ -1,11 +1,14 @@
 //! Results with a score head, loaded in transformers and PEFT.
 
 use super::{
-    LORA, assert_near, flattened, ft, outputs, sandbox, scored_rows, test_file, train_new,
+    LORA, assert_near, flattened, ft, outputs, sandbox, scored_rows, test_file, tests_all,
+    train_new,
 };
 use crate::card::run_snippet;
 use crate::support::{column, json_lines, python, read_json, repository, run};
 
+/// Without `FT_TEST_FAMILIES=all`, the test takes one family in this many.
+const SAMPLING: usize = 5;
 /// Every family that has a score head, with a data set to train it on.
 const FAMILIES: [(&str, &str); 15] = [
     ("gemma", "pairs"),
@@ -30,6 +33,9 @@ const FAMILIES: [(&str, &str); 15] = [
 fn every_familys_results_give_the_same_scores_in_a_padded_batch() {
     let (sandbox, mut results) = (sandbox(), Vec::new());
     for (index, (family, data)) in FAMILIES.into_iter().enumerate() {
+        if index % SAMPLING != 2 && !tests_all("FT_TEST_FAMILIES") {
+            continue;
+        }
         // Every other family pads with its EOS, as a model without a padding token does.
         let pad = if index % 2 == 0 {
             "pad_token=<eos>"
@@ -42,6 +48,19 @@ fn every_familys_results_give_the_same_scores_in_a_padded_batch() {
         train_new(&sandbox, family, data, &adapter, &format!("{pad} {LORA}")).succeeds();
         ft(&sandbox, &format!("export {adapter} {merged}")).succeeds();
         results.extend([full, adapter, merged].map(|model| (model, test_file(data))));
+    }
+    // These start from SFT adapters that have trained token rows, and from new tokens of their own.
+    for (run, start, settings) in [
+        ("tied", "cases/resized_tied/adapter", String::new()),
+        ("untied", "cases/untied_token_rows/adapter", String::new()),
+        (
+            "grown",
+            "gemma2",
+            format!("{LORA} additional_special_tokens=[<x>,<y>]"),
+        ),
+    ] {
+        train_new(&sandbox, start, "topics", run, &settings).succeeds();
+        results.push((run.into(), test_file("topics")));
     }
     let mut script = sandbox.enter(python());
     script
@@ -78,7 +97,8 @@ fn every_familys_results_give_the_same_scores_in_a_padded_batch() {
 #[ignore = "needs Python"]
 fn the_cards_snippet_gives_the_commands_scores() {
     let sandbox = sandbox();
-    train_new(&sandbox, "llama", "topics", "classifier", LORA).succeeds();
+    // This base is f32. PEFT would run a bf16 one in bf16.
+    train_new(&sandbox, "heads/qwen2_3", "topics", "classifier", LORA).succeeds();
     // Python prints a dict with single quotes.
     let printed = run_snippet(&sandbox, "classifier", "Your prompt", None).replace('\'', "\"");
     let expected = read_json(sandbox.write("printed.json", printed));
@@ -95,6 +115,10 @@ fn the_cards_snippet_gives_the_commands_scores() {
         assert_near(label, &ours, &[probability.as_f64().unwrap()], 1e-4);
     }
 
+    // Each snippet has to start Python, so the second is left to the exhaustive run.
+    if !tests_all("FT_TEST_FAMILIES") {
+        return;
+    }
     train_new(&sandbox, "llama", "pairs_of_chats", "reward", "").succeeds();
     let expected = run_snippet(&sandbox, "reward", "Your prompt", None);
     let words = [

@@ -15,7 +15,11 @@ fn write_rows(sandbox: &Sandbox, name: &str, rows: &[Value]) {
 #[test]
 fn a_file_keeps_its_own_columns_and_gains_labels_and_probabilities() {
     let sandbox = sandbox();
-    let mapping = "dataset_name=train.csv dataset_columns.text=body dataset_columns.label=topic";
+    sandbox.write(
+        "columns.yaml",
+        "dataset_columns: {text: body, label: topic}",
+    );
+    let mapping = "dataset_name=train.csv --config columns.yaml";
     sandbox.write(
         "train.csv",
         "body,topic\nThe wren,bird\nThe lynx,cat\nThe heron,bird\n",
@@ -67,6 +71,9 @@ fn a_reward_model_of_chats_reads_plain_prompts_and_answers_as_chats() {
         vec![json!({"prompt": question, "chosen": answers[0], "rejected": answers[1]})],
         answers.map(|it| json!({"messages": chat(it)})).into(),
         answers
+            .map(|it| json!({"Prompt": question, "Completion": it}))
+            .into(),
+        answers
             .map(|it| json!({"prompt": question, "completion": it}))
             .into(),
     ];
@@ -88,6 +95,23 @@ fn a_reward_model_of_chats_reads_plain_prompts_and_answers_as_chats() {
     ]);
     let one: f64 = one.succeeds().stdout.trim().parse().unwrap();
     assert_near("one prompt", &[one], &scores[0][1..], 1e-5);
+}
+
+#[test]
+fn a_reward_model_of_plain_text_ends_a_single_text_as_it_ends_a_pair() {
+    let (sandbox, model) = (sandbox(), "heads/cases/reward_lora/adapter");
+    let forms = [
+        vec![json!({"prompt": "Who?", "chosen": " The newt.", "rejected": " The lynx."})],
+        vec![
+            json!({"text": "Who? The newt."}),
+            json!({"text": "Who? The lynx."}),
+        ],
+    ];
+    let [pair, texts] = forms.map(|rows| {
+        write_rows(&sandbox, "rows.jsonl", &rows);
+        outputs(&scored_rows(&sandbox, model, "rows.jsonl", "--raw"))
+    });
+    assert_near("the same texts", &texts, &pair, 1e-5);
 }
 
 #[test]
