@@ -3,8 +3,9 @@
 use anyhow::{Result, bail, ensure};
 use log::warn;
 
-use super::{Backend, Interval, RematPolicy, SaveStrategy, Settings, optimizer::optimizer};
+use super::{Backend, Interval, Metric, RematPolicy, SaveStrategy, Settings, optimizer::optimizer};
 use ft_config::value::SettingValue;
+use ft_data::{LabelMap, ProblemType};
 
 /// The keys that apply only to a model trained from scratch.
 pub(super) const SCRATCH_KEYS: [&str; 3] = [
@@ -109,6 +110,38 @@ impl Settings {
                 self.model_name_or_path
             );
         }
+        Ok(())
+    }
+
+    /// Refuses a `metric_for_best_model` that the trainer does not measure.
+    fn check_metric(&self) -> Result<()> {
+        self.check_metric_among(
+            Metric::of(self.trainer),
+            &format!("trainer={}", self.trainer),
+        )
+    }
+
+    /// Refuses a `metric_for_best_model` that a classifier with these labels does not have.
+    pub(crate) fn check_metric_for(&self, labels: Option<&LabelMap>) -> Result<()> {
+        use Metric::*;
+        let Some(LabelMap { problem_type, .. }) = labels else {
+            return Ok(());
+        };
+        let own: &[Metric] = match problem_type {
+            ProblemType::SingleLabel => &[Loss, Accuracy, MacroF1],
+            ProblemType::MultiLabel => &[Loss, Accuracy, MacroF1, MicroF1],
+            ProblemType::Regression => &[Loss, Mse, Rmse, Mae, R2, Pearson],
+        };
+        self.check_metric_among(own, &format!("problem_type={problem_type}"))
+    }
+
+    fn check_metric_among(&self, own: &[Metric], setting: &str) -> Result<()> {
+        let metric = self.metric_for_best_model.unwrap_or(Metric::Loss);
+        ensure!(
+            own.contains(&metric),
+            "metric_for_best_model={metric} is not measured with {setting}: use one of {}",
+            Vec::from_iter(own.iter().map(Metric::to_string)).join(", ")
+        );
         Ok(())
     }
 

@@ -1,10 +1,7 @@
 //! The metrics by which checkpoints can be compared, and the trainers that measure each.
 
-use anyhow::{Result, ensure};
-
-use super::{Settings, TrainerKind};
+use super::TrainerKind;
 use ft_config::value::choice;
-use ft_data::{LabelMap, ProblemType};
 
 choice! {
     /// A measure of the held-out rows, by which checkpoints are compared.
@@ -109,39 +106,5 @@ impl Metric {
                 Loss, Accuracy, MacroF1, MicroF1, Mse, Rmse, Mae, R2, Pearson,
             ],
         }
-    }
-}
-
-impl Settings {
-    /// Refuses a `metric_for_best_model` that the trainer does not measure.
-    pub(super) fn check_metric(&self) -> Result<()> {
-        self.check_metric_among(
-            Metric::of(self.trainer),
-            &format!("trainer={}", self.trainer),
-        )
-    }
-
-    /// Refuses a `metric_for_best_model` that a classifier with these labels does not have.
-    pub(crate) fn check_metric_for(&self, labels: Option<&LabelMap>) -> Result<()> {
-        use Metric::*;
-        let Some(LabelMap { problem_type, .. }) = labels else {
-            return Ok(());
-        };
-        let own: &[Metric] = match problem_type {
-            ProblemType::SingleLabel => &[Loss, Accuracy, MacroF1],
-            ProblemType::MultiLabel => &[Loss, Accuracy, MacroF1, MicroF1],
-            ProblemType::Regression => &[Loss, Mse, Rmse, Mae, R2, Pearson],
-        };
-        self.check_metric_among(own, &format!("problem_type={problem_type}"))
-    }
-
-    fn check_metric_among(&self, own: &[Metric], setting: &str) -> Result<()> {
-        let metric = self.metric_for_best_model.unwrap_or(Metric::Loss);
-        ensure!(
-            own.contains(&metric),
-            "metric_for_best_model={metric} is not measured with {setting}: use one of {}",
-            Vec::from_iter(own.iter().map(Metric::to_string)).join(", ")
-        );
-        Ok(())
     }
 }

@@ -54,5 +54,12 @@ pub fn evaluate_split(
     for (name, value) in objective.split_metrics(&total.examples) {
         total.batch_metrics.insert(name, (value, 1));
     }
+    // TRL takes KTO's margin of batches that have both labels, and held-out rows are often sorted by label.
+    let means = total.means();
+    if let [Some(chosen), Some(rejected), None] =
+        ["rewards/chosen", "rewards/rejected", "rewards/margins"].map(|name| means.get(name))
+    {
+        total.add_values("rewards/margins", chosen - rejected, 1);
+    }
     Ok(total)
 }

@@ -136,6 +136,18 @@ fn the_reference_of_ft_eval_is_the_model_that_the_run_started_from() {
 }
 
 #[test]
+fn kto_has_a_held_out_margin_even_if_no_batch_has_both_labels() {
+    let sandbox = sandbox();
+    // Six pairs become six desirable rows and then six undesirable ones.
+    let ranked = "per_device_eval_batch_size=6 metric_for_best_model=rewards/margins max_steps=1";
+    ft(&sandbox, &format!("kto {SHORT_RUN} {PAIRS} {ranked}"));
+    let rows = Metrics::read(sandbox.path("run")).eval;
+    let [chosen, rejected, margin] = ["chosen", "rejected", "margins"]
+        .map(|name| column(&rows, &format!("eval_rewards/{name}"))[1]);
+    assert!(margin != 0.0 && (margin - (chosen - rejected)).abs() < 1e-9);
+}
+
+#[test]
 fn a_run_resumes_only_with_its_own_trainer_and_beta() {
     let sandbox = sandbox();
     ft(&sandbox, &format!("dpo {SHORT_RUN} {PAIRS} max_steps=1"));
