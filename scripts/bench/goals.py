@@ -29,6 +29,9 @@ SPEED = {"smol-lora": 2, "gemma3-lora": 2, "gemma2b-lora": 1.7, "smol-full": 1.7
 OTHER_SPEED = 1.5
 MEMORY = {"smol-lora": 2, "gemma3-lora": 2}
 MEMORY_LIMITS_GIB = {"gemma2b-lora": 6, "smol-full": 3.3}
+# The speed-up over TRL in DPO and KTO, by precision, and the saving in memory.
+PREFERENCE_SPEED = {"bf16": 4, "f32": 2}
+PREFERENCE_MEMORY = 2
 
 START_LIMITS_SECONDS = {"smol-lora": 2, "gemma3-lora": 2, "smol-full": 2}
 GENERATION = 2

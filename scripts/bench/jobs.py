@@ -22,7 +22,7 @@ from train import build_ft, model_folder, peer_environment, prepared, time_train
 from workloads import SMOL_LORA, VARIATIONS, WORKLOADS, Workload, gsm8k_completions
 
 PEER = [sys.executable, str(Path(__file__).with_name("job_peers.py"))]
-TUNED, TRANSFORMERS, PEFT = "tuned PyTorch", "transformers", "PEFT"
+TUNED, TRANSFORMERS, PEFT, TRL = "tuned PyTorch", "transformers", "PEFT", "TRL"
 # A prompt that a model continues without ever emitting its stop token.
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8,"
 # Gemma 2B with one short step, so that loading and saving dominate the time.
@@ -87,7 +87,7 @@ def training(name: str, workload: Workload, args: Namespace) -> Iterator[Figure]
     theirs = time_trainer(workload, "layers" if name in VARIATIONS else "torch", args)
     bf16 = args.precision == "bf16" and workload.settings.get("bf16", True)
     goal = goals.SPEED.get(name, goals.OTHER_SPEED) if bf16 else 1
-    note = f"loss {ours.loss:.3f} and {theirs.loss:.3f}, norm {ours.grad_norm:.3f} and {theirs.grad_norm:.3f}"
+    note = ours.beside(theirs)
     yield Figure("steps", "tokens/s", ours.tokens_per_second, TUNED, theirs.tokens_per_second, goal, note)
     if bf16 and name in goals.MEMORY_LIMITS_GIB:
         yield Figure("memory", "GiB", ours.peak_gib, "a limit", goals.MEMORY_LIMITS_GIB[name])
@@ -96,6 +96,15 @@ def training(name: str, workload: Workload, args: Namespace) -> Iterator[Figure]
         yield Figure("memory", "GiB", ours.peak_gib, TUNED, theirs.peak_gib, goal)
     if name in goals.START_LIMITS_SECONDS:
         yield Figure("start-up", "s", ours.first_step_starts, "a limit", goals.START_LIMITS_SECONDS[name])
+
+
+def preferences(workload: Workload, args: Namespace) -> Iterator[Figure]:
+    ours, theirs = (time_trainer(workload, side, args) for side in ["ft", "trl"])
+    goal = goals.PREFERENCE_SPEED[args.precision]
+    yield Figure(
+        "steps", "tokens/s", ours.tokens_per_second, TRL, theirs.tokens_per_second, goal, ours.beside(theirs)
+    )
+    yield Figure("memory", "GiB", ours.peak_gib, TRL, theirs.peak_gib, goals.PREFERENCE_MEMORY)
 
 
 def evaluation(workload: Workload, args: Namespace) -> Iterator[Figure]:

@@ -1,6 +1,6 @@
 """The Python side of train.py, which starts it afresh for each job.
 
-    peers.py trl CONFIG         train with TRL's SFTTrainer
+    peers.py trl CONFIG [KIND]  train with TRL's trainer for sft, dpo or kto
     peers.py torch CONFIG       train with a bare, compiled PyTorch loop
     peers.py layers CONFIG      train with that loop, compiled layer by layer
     peers.py model NAME FOLDER  write a model with random weights
@@ -72,20 +72,14 @@ class LogSteps(TrainerCallback):
             self.steps.write(logs["loss"], logs["grad_norm"], logs["num_tokens"])
 
 
-def train_trl(path: str) -> None:
+def train_trl(path: str, kind: str = "sft") -> None:
     # Imported here so that datasets and TRL add nothing to the bare PyTorch loop's memory and start-up.
+    import trl
     from datasets import load_dataset
-    from trl import (
-        ModelConfig,
-        ScriptArguments,
-        SFTConfig,
-        SFTTrainer,
-        TrlParser,
-        get_peft_config,
-        get_quantization_config,
-    )
+    from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
 
-    parser = TrlParser((ScriptArguments, SFTConfig, ModelConfig))
+    config_class, trainer_class = (getattr(trl, kind.upper() + part) for part in ["Config", "Trainer"])
+    parser = TrlParser((ScriptArguments, config_class, ModelConfig))
     script, training, model = parser.parse_args_and_config(["--config", path, "--use_cpu", "true"])
     training.model_init_kwargs = {"dtype": model.dtype}
     if quantization := get_quantization_config(model):
@@ -96,10 +90,10 @@ def train_trl(path: str) -> None:
         processor = AutoProcessor.from_pretrained(model.model_name_or_path)
         collator = functools.partial(paligemma.collate, processor, script.dataset_name)
         training.remove_unused_columns = False
-    SFTTrainer(
+    trainer_class(
         model.model_name_or_path,
-        training,
-        collator,
+        args=training,
+        data_collator=collator,
         train_dataset=load_dataset(script.dataset_name, split="train", cache_dir=training.output_dir),
         peft_config=get_peft_config(model),
         callbacks=[LogSteps()],

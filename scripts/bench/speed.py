@@ -13,7 +13,7 @@ import jobs
 import processes
 from goals import Figure, MissingProgram
 from train import REPOSITORY, build_ft, model_folder, parse, positive
-from workloads import SMOL_LORA, VARIATIONS, WORKLOADS, Workload
+from workloads import PREFERENCES, SMOL_LORA, VARIATIONS, WORKLOADS, Workload
 
 Job = Callable[[Workload, argparse.Namespace], Iterator[Figure]]
 
@@ -21,6 +21,7 @@ ROWS: dict[str, tuple[Job, Workload]] = {
     name: (functools.partial(jobs.training, name), workload)
     for name, workload in (WORKLOADS | VARIATIONS).items()
 }
+ROWS |= {name: (jobs.preferences, workload) for name, workload in PREFERENCES.items()}
 ROWS |= {
     "evaluation": (jobs.evaluation, SMOL_LORA),
     "load": (jobs.load, jobs.BRIEF_2B),

@@ -44,6 +44,10 @@ class Result:
     first_step_starts: float
     first_step_ends: float
 
+    def beside(self, peer: "Result") -> str:
+        """Both trainers' mean loss and gradient norm, which show that they did the same work."""
+        return f"loss {self.loss:.3f} and {peer.loss:.3f}, norm {self.grad_norm:.3f} and {peer.grad_norm:.3f}"
+
 
 def build_ft(target: str = "--bin=ft") -> str:
     command = ["cargo", "build", "--release", target, "--message-format=json-render-diagnostics"]
@@ -107,12 +111,19 @@ def time_trainer(workload: Workload, trainer: str, args: argparse.Namespace) -> 
     with prepared(workload.with_settings(max_steps=WARM_UP_STEPS + args.steps), args) as config:
         environment = workload.environment
         if trainer == "ft":
-            command = [args.ft, "train", "--config", str(config), "backend=cpu"]
+            command = [
+                args.ft,
+                "train",
+                "--config",
+                str(config),
+                "backend=cpu",
+                f"trainer={workload.trainer}",
+            ]
         elif trainer == "library":
             settings = yaml.safe_load(config.read_text())
             command = [args.library, *(f"{key}={value}" for key, value in settings.items()), "backend=cpu"]
         else:
-            command = [*PEERS, trainer, str(config)]
+            command = [*PEERS, trainer, str(config), *([workload.trainer] if trainer == "trl" else [])]
             environment = peer_environment(args.cache, environment.get("OMP_NUM_THREADS"))
         return measure(command, environment, config.with_name("run"))
 

@@ -1,6 +1,7 @@
 """The workloads: a model, its rows, and the flat config that ft and both peers are given."""
 
 import functools
+import itertools
 import json
 import random
 import textwrap
@@ -97,6 +98,31 @@ def gsm8k_text(data: Path) -> list[dict[str, str]]:
     return [{"text": row["prompt"] + row["completion"]} for row in gsm8k_completions(data)]
 
 
+def gsm8k_pairs(data: Path) -> list[dict[str, str]]:
+    """Each question with its own answer chosen, and the next question's answer rejected."""
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
+        for row, other in itertools.pairwise(gsm8k_completions(data))
+    ]
+
+
+def gsm8k_few_shot_pairs(data: Path) -> list[dict[str, str]]:
+    """The same pairs, each after four worked examples."""
+    examples = [row["text"] + "\n\n" for row in gsm8k_text(data)[::-1]]
+    return [
+        row | {"prompt": "".join(examples[4 * at : 4 * at + 4]) + row["prompt"]}
+        for at, row in enumerate(gsm8k_pairs(data)[:256])
+    ]
+
+
+def gsm8k_unpaired(data: Path) -> list[dict[str, Any]]:
+    return [
+        {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"}
+        for row in gsm8k_pairs(data)[:256]
+        for side in ["chosen", "rejected"]
+    ]
+
+
 def shakespeare(data: Path, characters: int = 2400) -> list[dict[str, str]]:
     """Passages well over `max_length` tokens long, so that truncation gives every row the same length."""
     pieces = textwrap.wrap((data / SHAKESPEARE).read_text(), characters, replace_whitespace=False)
@@ -149,6 +175,8 @@ class Workload:
     settings: dict[str, Any]
     has_images: bool = False
     environment: dict[str, str] = field(default_factory=dict)
+    # The command of ft and of TRL that trains on the rows.
+    trainer: str = "sft"
 
     def with_settings(self, **settings: Any) -> "Workload":
         return replace(self, settings=self.settings | settings)
@@ -193,6 +221,17 @@ VARIATIONS = {
     "dropout": SMOL_LORA.with_settings(lora_dropout=0.1),
     "f32": SMOL_LORA.with_settings(**PRECISIONS["f32"]),
     "one-thread": replace(SMOL_LORA, environment={"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}),
+}
+
+PREFERENCES = {
+    "dpo": Workload(SMOL, gsm8k_pairs, lora(16, 32, PROJECTIONS, batch=4), trainer="dpo"),
+    "kto": Workload(SMOL, gsm8k_unpaired, LORA_ALL_LINEAR, trainer="kto"),
+    "dpo-few-shot": Workload(
+        SMOL,
+        gsm8k_few_shot_pairs,
+        lora(64, 64, ["q_proj", "v_proj"], batch=1) | {"max_length": 2048},
+        trainer="dpo",
+    ),
 }
 
 QWEN3_LORA = lora(16, 32, PROJECTIONS, batch=2) | {"gradient_accumulation_steps": 4}
