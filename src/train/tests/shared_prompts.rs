@@ -440,5 +440,11 @@ fn an_emulated_gpu_shares_a_prompt_and_repeats_itself() {
 #[test]
 #[ignore = "needs XLA's CPU plugin"]
 fn xla_shares_a_prompt() {
-    check(&on(Runner::Xla, Case::of("qwen3_5_text")), Mesh::ALONE);
+    // DeltaNet takes XLA half a minute to compile, so it runs only if it is asked for.
+    let chosen = families("mistral");
+    for family in ["mistral", "qwen3_5_text"] {
+        if chosen.contains(family) {
+            check(&on(Runner::Xla, Case::of(family)), Mesh::ALONE);
+        }
+    }
 }

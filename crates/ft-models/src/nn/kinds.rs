@@ -8,7 +8,7 @@ use candle_core::DType;
 use super::{KvCache, Pass, TokenRows};
 use ft_graph::{
     Builder, Mesh, Sharding, Value,
-    ops::{Activation, TokenLogProbs},
+    ops::{Activation, LogitMoments, TokenLogProbs},
 };
 
 /// The keys and values of the attention layers so far in a pass, by module path, for later layers
@@ -61,6 +61,15 @@ pub trait Head: Debug + Send + Sync {
         targets: Value,
         smoothing: f32,
     ) -> TokenLogProbs;
+
+    /// As [`Self::log_probs`] without smoothing, with the moments of each row's logits.
+    fn log_probs_and_moments(
+        &self,
+        g: &mut Builder,
+        pass: &Pass,
+        hidden: Value,
+        targets: Value,
+    ) -> (TokenLogProbs, LogitMoments);
 
     /// The rows of the head's weight that train while the rest is frozen, if any.
     fn token_rows(&self) -> Option<&TokenRows> {
