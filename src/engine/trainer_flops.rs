@@ -75,9 +75,8 @@ impl TrainerFlops {
             None => counts.shared_prefix_tokens,
         };
         let prefix = (prefixes as f64 / rows as f64).round() as usize;
-        let shared = |flops: &Flops| {
-            flops.total([(prefix + 1, rows as u64)], 0) / counts.tokens.max(1) as f64
-        };
+        let shared =
+            |flops: &Flops| flops.total([(prefix + 1, rows)], 0) / counts.tokens.max(1) as f64;
         self.passes(|flops| flops.per_token_of(data), shared)
     }
 
