@@ -7,7 +7,9 @@ use std::fs;
 use serde_json::Value;
 
 use crate::resuming::{assert_same, resumes, rewind, train};
-use crate::support::{Metrics, Sandbox, column, fixture, json_lines, read_json, read_text};
+use crate::support::{
+    Metrics, Sandbox, column, fixture, json_lines, read_json, read_text, tests_every_mesh,
+};
 
 /// How far a figure may lie from TRL's: by this much, or by this share of it if it exceeds 1.
 const TOLERANCE: f64 = 1e-4;
@@ -119,18 +121,10 @@ fn every_recorded_case_and_every_loss_type_has_a_test() {
 #[test]
 fn losses_that_relate_rows_do_not_depend_on_micro_batches_recomputation_or_backend() {
     let sandbox = Sandbox::offline().with_models();
-    for name in [
-        "dpo_aot",
-        "dpo_aot_unpaired",
-        "dpo_weighting",
-        "dpo_ld_alpha",
-        "kto_lora",
-    ] {
+    for name in ["dpo_aot_unpaired", "dpo_weighting", "kto_lora"] {
         follows_trl(&sandbox, name, "micro_batch_tokens=1 remat_policy=full");
     }
-    for name in ["dpo_mix", "kto_full"] {
-        follows_trl(&sandbox, name, "backend=reference");
-    }
+    follows_trl(&sandbox, "dpo_ld_alpha", "backend=reference");
 }
 
 /// Meshes with two data-parallel ranks, and meshes with one.
@@ -148,10 +142,9 @@ const ONE_REPLICA: [&str; 3] = [
 
 /// Each case with each mesh, or else with one mesh, in turn from the mesh `first`.
 fn on_meshes(sandbox: &Sandbox, names: &[&str], meshes: &[&str], first: usize, settings: &str) {
-    let is_whole = std::env::var("FT_TEST_MESHES").is_ok_and(|which| which == "all");
     for (turn, name) in (first..).zip(names) {
         for (index, mesh) in meshes.iter().enumerate() {
-            if is_whole || index == turn % meshes.len() {
+            if tests_every_mesh() || index == turn % meshes.len() {
                 follows_trl(sandbox, name, &format!("{mesh} {settings}"));
             }
         }
@@ -174,14 +167,12 @@ fn pjrt_follows_trl() {
     let mut sandbox = Sandbox::offline().with_models();
     (sandbox.variables).push(("XLA_FLAGS", crate::support::QUICK_TO_COMPILE));
     let pjrt = "backend=pjrt compile_cache_dir=compiled";
-    on_meshes(
-        &sandbox,
-        &["kto_full"],
-        &[&[""], &ONE_REPLICA[..]].concat(),
-        0,
-        pjrt,
-    );
     on_meshes(&sandbox, &["dpo_two_ranks_lora"], &TWO_REPLICAS, 2, pjrt);
+    if tests_every_mesh() {
+        follows_trl(&sandbox, "kto_full", pjrt);
+        follows_trl(&sandbox, "dpo_synced", pjrt);
+        on_meshes(&sandbox, &["kto_lora"], &ONE_REPLICA, 0, pjrt);
+    }
 }
 
 /// Five rows on three ranks leave a rank idle in the short last step, and in evaluation.

@@ -30,6 +30,11 @@ pub fn python() -> Command {
     Command::new(python)
 }
 
+/// Whether `FT_TEST_MESHES=all` asks for every mesh, and not a sample.
+pub fn tests_every_mesh() -> bool {
+    std::env::var("FT_TEST_MESHES").is_ok_and(|meshes| meshes == "all")
+}
+
 /// A temporary working folder, removed on drop.
 pub struct Sandbox {
     work: TempDir,

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     Metrics, QUICK_TO_COMPILE, Sandbox, column, json_lines, read_json, read_text, run,
+    tests_every_mesh,
 };
 
 /// Each family's fixture, with a case that trains it in full.
@@ -57,10 +58,6 @@ fn mesh_flags(axes @ [_, fsdp, context, tensor]: [usize; 4]) -> String {
     format!(
         "--devices {devices} fsdp_parallelism={fsdp} context_parallelism={context} tensor_parallelism={tensor}"
     )
-}
-
-fn tests_every_mesh() -> bool {
-    env::var("FT_TEST_MESHES").is_ok_and(|meshes| meshes == "all")
 }
 
 /// Enlarges a family's fixture, with random weights: enough layers to be compiled as a loop, and
