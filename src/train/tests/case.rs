@@ -151,6 +151,7 @@ impl Case {
             parameter.format = self.format.clone();
         }
         Model {
+            labels: None,
             most_image_tokens: decoder
                 .config
                 .vision
