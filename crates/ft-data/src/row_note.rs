@@ -15,9 +15,19 @@ pub enum RowLabel<C = LabelCell> {
     Cell(C),
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct RowNote<C = LabelCell> {
-    pub label: RowLabel<C>,
+impl<C> RowLabel<C> {
+    pub fn map_cell<D>(self, convert: impl FnOnce(C) -> D) -> RowLabel<D> {
+        match self {
+            Self::Pair { margin } => RowLabel::Pair { margin },
+            Self::Rating(is_desirable) => RowLabel::Rating(is_desirable),
+            Self::Cell(cell) => RowLabel::Cell(convert(cell)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RowNote {
+    pub label: RowLabel,
     /// A hash of the prompt and its images. Rows that share it stay in one split.
     pub prompt_hash: u64,
     /// The tokens in the prompt of each of the row's examples.
@@ -31,27 +41,12 @@ pub struct RowNote<C = LabelCell> {
     pub spreadsheet_row: Option<u32>,
 }
 
-impl<C> RowNote<C> {
+impl RowNote {
     /// The number of examples that the row has in the store.
     pub fn examples(&self) -> u64 {
         match self.label {
             RowLabel::Pair { .. } => 2,
             _ => 1,
-        }
-    }
-
-    pub fn map_cell<D>(self, convert: impl FnOnce(C) -> D) -> RowNote<D> {
-        RowNote {
-            label: match self.label {
-                RowLabel::Pair { margin } => RowLabel::Pair { margin },
-                RowLabel::Rating(is_desirable) => RowLabel::Rating(is_desirable),
-                RowLabel::Cell(cell) => RowLabel::Cell(convert(cell)),
-            },
-            prompt_hash: self.prompt_hash,
-            prompt_lengths: self.prompt_lengths,
-            stored_lengths: self.stored_lengths,
-            shared_prefix: self.shared_prefix,
-            spreadsheet_row: self.spreadsheet_row,
         }
     }
 }

@@ -13,14 +13,13 @@ pub fn warn_of_shared_prompts(
     test: &[NotedRow],
     stored: StoredRows,
 ) -> Result<()> {
-    let mut unseen: HashSet<u64> = test.iter().map(|row| row.note.prompt_hash).collect();
-    for row in train {
-        unseen.remove(&row.note.prompt_hash);
+    let prompts = prompt_hashes(test, stored)?;
+    let mut unseen = HashSet::<_>::from_iter(&prompts);
+    for row in train.iter().take_while(|_| !test.is_empty()) {
+        unseen.remove(&stored.note(row)?.prompt_hash);
     }
-    let mut shared = test
-        .iter()
-        .filter(|row| !unseen.contains(&row.note.prompt_hash));
-    if let Some(first) = shared.next() {
+    let mut shared = (test.iter().zip(&prompts)).filter(|(_, prompt)| !unseen.contains(prompt));
+    if let Some((first, _)) = shared.next() {
         log::warn!(
             "{} of {} evaluation rows have a prompt that is also trained on, which makes the \
              evaluation look better than it is; the first is {}",
@@ -32,11 +31,21 @@ pub fn warn_of_shared_prompts(
     Ok(())
 }
 
+fn prompt_hashes(rows: &[NotedRow], stored: StoredRows) -> Result<Vec<u64>> {
+    (rows.iter().map(|row| Ok(stored.note(row)?.prompt_hash))).collect()
+}
+
 /// Removes about `count` of the `rows` and returns them, in their order. Rows with the same prompt
 /// go together, and the rows at the indices `kept` stay.
-pub fn hold_out(rows: &mut Vec<NotedRow>, count: u64, kept: &[usize], seed: u64) -> Vec<NotedRow> {
+pub fn hold_out(
+    rows: &mut Vec<NotedRow>,
+    count: u64,
+    kept: &[usize],
+    seed: u64,
+    stored: StoredRows,
+) -> Result<Vec<NotedRow>> {
     let draw = |key: u64| xxh3_64_with_seed(&key.to_le_bytes(), seed);
-    let mut draws = Vec::from_iter(rows.iter().map(|row| draw(row.note.prompt_hash)));
+    let mut draws = Vec::from_iter(prompt_hashes(rows, stored)?.into_iter().map(draw));
     let mut chosen = choose(&draws, count as usize, kept);
     if chosen.is_empty() {
         log::warn!(
@@ -56,7 +65,7 @@ pub fn hold_out(rows: &mut Vec<NotedRow>, count: u64, kept: &[usize], seed: u64)
             held_out.len()
         );
     }
-    held_out
+    Ok(held_out)
 }
 
 /// The lowest `draws` whose rows fit within `count`. If none fits, it is the one with the fewest

@@ -41,12 +41,17 @@ impl LabelledData<'_> {
         held_out: u64,
         mut splits: [SplitBuilder; 2],
     ) -> Result<(Dataset, Option<Dataset>)> {
-        let (all, cells) = notes.finish();
+        let (all, cells, notes) = notes.finish()?;
         let [mut train, mut eval] = used
             .map(|ranges| Vec::from_iter(ranges.into_iter().flatten().map(|at| all[at as usize])));
         drop(all);
         let evaluates = held_out > 0 || !eval.is_empty();
-        let (stored, skips) = (self.stored(), self.settings.data.skip_bad_rows);
+        let stored = StoredRows {
+            store: self.store,
+            entries: self.entries,
+            notes: &notes,
+        };
+        let skips = self.settings.data.skip_bad_rows;
         let classes = (self.settings.task == DataTask::Classification)
             .then(|| Classes::new(&train, cells, self.known, stored))
             .transpose()?;
@@ -62,7 +67,7 @@ impl LabelledData<'_> {
         }
         if held_out > 0 {
             let kept = Vec::from_iter(first_rows.into_iter().flatten());
-            eval = hold_out(&mut train, held_out, &kept, splits[0].seed);
+            eval = hold_out(&mut train, held_out, &kept, splits[0].seed, stored)?;
             ensure!(
                 !eval.is_empty() && !train.is_empty(),
                 "there is no test split, and too few rows to hold any out for evaluation; add rows, \
@@ -78,16 +83,18 @@ impl LabelledData<'_> {
         for (index, (rows, split)) in [train, eval].into_iter().zip(&mut splits).enumerate() {
             let mut kept = Vec::new();
             for row in self.unpaired(rows) {
-                let examples = stored.examples(&row)?;
+                let note = stored.note(&row)?;
+                let examples = stored.examples(&note)?;
                 split.count(&examples, self.store)?;
                 if examples[0].span.len > 0 {
+                    split.counts.shared_prefix_tokens += u64::from(note.shared_prefix);
                     self.count_label(&row, classes.as_ref(), split)?;
                     let hashes = Vec::from_iter(examples.iter().map(|it| it.hash));
                     duplicates.add(xxh3_64(bytemuck::cast_slice(&hashes)), index)?;
                     kept.push(row);
                 }
             }
-            written.push(self.write(kept, split)?);
+            written.push(self.write(kept, split, stored)?);
         }
         duplicates.count(splits.each_mut().map(|split| &mut split.counts))?;
 
@@ -109,25 +116,14 @@ impl LabelledData<'_> {
         ))
     }
 
-    fn stored(&self) -> StoredRows<'_> {
-        StoredRows {
-            store: self.store,
-            entries: self.entries,
-        }
-    }
-
     /// For KTO, makes each answer of a pair a row of its own, in TRL's order.
     fn unpaired(&self, rows: Vec<NotedRow>) -> Vec<NotedRow> {
         if self.settings.task != DataTask::Unpaired {
             return rows;
         }
-        let side = |mut row: NotedRow, index: usize| match row.note.label {
+        let side = |mut row: NotedRow, index: usize| match row.label {
             RowLabel::Pair { .. } => {
-                row.entry += index as u64;
-                row.note.label = RowLabel::Rating(index == 0);
-                row.note.prompt_lengths[0] = row.note.prompt_lengths[index];
-                row.note.stored_lengths[0] = row.note.stored_lengths[index];
-                row.note.shared_prefix = 0;
+                row.label = RowLabel::Rating(index == 0);
                 Some(row)
             }
             _ => (index == 0).then_some(row),
@@ -146,8 +142,7 @@ impl LabelledData<'_> {
         split: &mut SplitBuilder,
     ) -> Result<()> {
         let counts = &mut split.counts;
-        counts.shared_prefix_tokens += u64::from(row.note.shared_prefix);
-        let label = match (classes, row.note.label) {
+        let label = match (classes, row.label) {
             (Some(classes), _) => {
                 let map = &classes.labels.scheme.map;
                 if counts.classes.is_empty() {
@@ -173,6 +168,7 @@ impl LabelledData<'_> {
         &self,
         mut rows: Vec<NotedRow>,
         split: &mut SplitBuilder,
+        noted: StoredRows,
     ) -> Result<DiskList<LabelledRow>> {
         let is_kto = self.settings.task == DataTask::Unpaired;
         let rotated = self.settings.task_options.kl_batch_size.filter(|_| is_kto);
@@ -189,7 +185,8 @@ impl LabelledData<'_> {
         let mut writer = DiskWriter::new()?;
         for group in rows.chunks(rotated.unwrap_or(1).max(1)) {
             for (at, row) in group.iter().enumerate() {
-                let examples = self.stored().examples(row)?;
+                let note = noted.note(row)?;
+                let examples = noted.examples(&note)?;
                 let first = examples[0].span;
                 let mut stored = LabelledRow {
                     first,
@@ -198,9 +195,9 @@ impl LabelledData<'_> {
                     label: stored_label(row),
                 };
                 if rotated.is_some() {
-                    let other = &group[at.checked_sub(1).unwrap_or(group.len() - 1)];
-                    let (start, end) = (other.note.prompt_lengths[0], other.note.stored_lengths[0]);
-                    stored.prompt_length = row.note.prompt_lengths[0];
+                    let other = noted.note(&group[at.checked_sub(1).unwrap_or(group.len() - 1)])?;
+                    let (start, end) = (other.prompt_lengths[0], other.stored_lengths[0]);
+                    stored.prompt_length = note.prompt_lengths[0];
                     let room = split.limit.length - stored.prompt_length as usize;
                     let end = start + room.min((end - start) as usize) as u32;
                     stored.second = self.entries.get(other.entry)?.span.part(start..end);
@@ -208,7 +205,7 @@ impl LabelledData<'_> {
                 }
                 let together = match is_kto {
                     true => first.len,
-                    false => first.len + stored.second.len - row.note.shared_prefix,
+                    false => first.len + stored.second.len - note.shared_prefix,
                 };
                 split.counts.add_row_lengths(stored.lengths(), together);
                 writer.extend(&[stored])?;
@@ -220,14 +217,14 @@ impl LabelledData<'_> {
 
 /// Whether KTO's label changes from row to row at least half as often as it would after a shuffle.
 fn has_mixed_ratings(rows: &[NotedRow]) -> bool {
-    let is_desirable = |row: &NotedRow| matches!(row.note.label, RowLabel::Rating(true));
+    let is_desirable = |row: &NotedRow| matches!(row.label, RowLabel::Rating(true));
     let desirable = rows.iter().filter(|row| is_desirable(row)).count();
     let runs = rows.chunk_by(|a, b| is_desirable(a) == is_desirable(b));
     runs.skip(1).count() * rows.len() >= desirable * (rows.len() - desirable)
 }
 
 fn stored_label(row: &NotedRow) -> u32 {
-    match row.note.label {
+    match row.label {
         RowLabel::Pair { margin } => margin.to_bits(),
         RowLabel::Rating(is_desirable) => is_desirable.into(),
         RowLabel::Cell(cell) => cell,

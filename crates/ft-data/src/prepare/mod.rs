@@ -241,12 +241,12 @@ impl Data {
             class_names: Vec::new(),
             decoding_bytes: 0,
         };
-        let (mut store, mut notes, mut rows) = (TokenStoreWriter::new()?, RowNotes::default(), 0);
+        let (mut store, mut notes, mut rows) = (TokenStoreWriter::new()?, RowNotes::new()?, 0);
         let mut read = |member: MixtureMember, limit, counts: &mut Counts| {
             let start = rows;
             let keep = |mut block: RowBlock| {
                 rows += block.rows();
-                notes.extend(std::mem::take(&mut block.notes));
+                notes.extend(std::mem::take(&mut block.notes))?;
                 store.append(block)
             };
             (counts.skipped).extend(ingest.read(&member.spec, member.mapping, limit, keep)?);
