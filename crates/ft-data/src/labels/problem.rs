@@ -96,6 +96,23 @@ fn of_single_values(texts: &[(&str, &SeenLabel)], seen: &[SeenLabel]) -> Result<
         }
         return Ok(Regression);
     }
+    // GLUE and SNLI mark a row that has no label with -1, and transformers with -100. A scale such as
+    // -1, 0, 1 is symmetric.
+    let mut ascending = keys.iter();
+    if let (
+        Some(&ClassKey::Number(low @ ..0)),
+        Some(ClassKey::Number(0)),
+        Some(&ClassKey::Number(high)),
+    ) = (ascending.next(), ascending.next(), ascending.next_back())
+        && low != -high
+        && let Some((text, at)) = find(&|text| ClassKey::of(text) == ClassKey::Number(low))
+    {
+        bail!(
+            "{}: the label `{text}` may be a class, or mark a row that has none; remove such rows, \
+             or set problem_type={SingleLabel} if it is a class",
+            at.origin
+        );
+    }
     let (classes, rows) = (keys.len(), seen.iter().map(|it| it.rows).sum::<u64>());
     let is_sparse = match (keys.first(), keys.last()) {
         (Some(ClassKey::Number(low)), Some(ClassKey::Number(high))) => {

@@ -153,13 +153,15 @@ fn labels_in_a_sheet_give_the_clean_result() {
 
 #[test]
 fn ambiguous_and_faulty_labels_are_named_with_their_row() {
-    let cases: [(&[&str], _, _); 14] = [
+    let cases: [(&[&str], _, _); 16] = [
         (&["a", "a, b"], None, "one class or several"),
         (&["a", "b;c"], None, "one class or several"),
         (&["1", "1,2"], None, "decimal comma or a list"),
         (&["0.5", "1,234"], None, "may be 1.234 or 1234"),
         (&["0,5", "1.234"], Some(Regression), "may be 1.234 or 1234"),
         (&["1", "n/a", "0"], None, "is a word"),
+        (&["0", "-100", "1"], None, "a row that has none"),
+        (&["0", "-1", "1", "2"], None, "a row that has none"),
         (&["a", " ", "b"], None, "blank"),
         (&["a", "NaN", "b"], None, "missing value"),
         (&["1", "high", "2"], Some(Regression), "needs a number"),
