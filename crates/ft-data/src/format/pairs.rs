@@ -194,6 +194,24 @@ fn chat_prompt(given: Option<Value>, answers: &mut [Vec<Value>; 2]) -> Result<Ve
     Ok(prompt)
 }
 
+/// The prompt that training finds inside a pair's `answers`. It is `None` if they hold none, or if
+/// training reads the `given` prompt as it is.
+pub fn prompt_within(answers: [&Value; 2], given: Option<&Value>) -> Option<Value> {
+    let [chosen, rejected] = answers.map(|answer| text_or_messages(answer.clone()).ok());
+    let given = given.cloned().map(text_or_messages).transpose().ok()?;
+    match (chosen?, rejected?) {
+        (Value::String(chosen), Value::String(rejected)) if given.is_none() => {
+            let shared = &chosen[..shared_text(&chosen, &rejected)];
+            (!shared.is_empty()).then(|| shared.into())
+        }
+        (Value::Array(chosen), Value::Array(rejected)) if !is_reply(&chosen[0]) => {
+            let prompt = chat_prompt(given, &mut [chosen, rejected]).ok()?;
+            (!prompt.is_empty()).then(|| prompt.into())
+        }
+        _ => None,
+    }
+}
+
 /// The images of a row, which each of its records must have alike.
 pub fn images_of(records: &mut [Record], listed: Vec<ImageSource>) -> Result<Vec<ImageSource>> {
     let mut all = Vec::new();

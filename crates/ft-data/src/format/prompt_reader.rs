@@ -14,7 +14,8 @@ use super::mapping::ColumnMapping;
 use super::reader::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, alpaca, tokens};
 use super::record::Record;
 use super::row_format::RowFormat;
-use super::{ignored_columns, image_column};
+use super::task_format::ANSWER_PAIRS;
+use super::{ignored_columns, image_column, pairs};
 use crate::chat::{role_of, turn};
 use crate::image::ImageSource;
 use crate::row::{Fields, Row, cell, columns};
@@ -107,6 +108,8 @@ pub struct PromptReader {
     line_column: Option<String>,
     /// The text that the mapping puts before and after an answer.
     answer_frame: [String; 2],
+    /// The pairs of columns that may hold a chosen and a rejected answer.
+    answer_pairs: Vec<[String; 2]>,
     text_field: String,
     text_prompt: TextPrompt,
     system: Option<String>,
@@ -133,7 +136,11 @@ impl PromptReader {
         let reads_images = !matches!(tokenizer.processor(), Ok(None));
         let processor = tokenizer.processor().ok().flatten();
         let maps_text = mapping.targets().any(|target| target == "text");
+        let renamed = (rules.mappings.iter())
+            .filter_map(|it| Some([it.get("chosen")?.clone(), it.get("rejected")?.clone()]));
+        let usual = ANSWER_PAIRS.map(|names| names.map(String::from));
         let mut reader = Self {
+            answer_pairs: renamed.chain(usual).collect(),
             mapping,
             line_column,
             answer_frame,
@@ -271,7 +278,30 @@ impl PromptReader {
         self.mapping.apply(fields)?;
         let is_made = |name: &str| self.mapping.targets().any(|target| target == name);
         fields.retain(|name, _| !self.left_out.contains(name) || is_made(name));
+        if !is_made("prompt") {
+            self.move_prompt_out_of_answers(fields);
+        }
         Ok(())
+    }
+
+    /// Gives a preference pair the `prompt` that its answers start with, if training would read that.
+    fn move_prompt_out_of_answers(&self, fields: &mut Fields) -> Option<()> {
+        let (names, answers) = self
+            .answer_pairs
+            .iter()
+            .find_map(|names| Some((names, [get(fields, &names[0])?, get(fields, &names[1])?])))?;
+        let given = get(fields, "prompt");
+        if given.is_none() && self.format(fields, self.reads_images).is_ok() {
+            return None;
+        }
+        let prompt = pairs::prompt_within(answers, given)?;
+        fields.retain(|name, _| !cell::same_name(name, "prompt"));
+        fields.insert("prompt".into(), prompt);
+        // A null marks a cell as read.
+        for (_, answer) in (fields.iter_mut()).filter(|(name, _)| cell::is_among(names, name)) {
+            *answer = Value::Null;
+        }
+        Some(())
     }
 
     /// The first format whose prompt the row has, and that has the columns which the mapping makes.

@@ -230,3 +230,34 @@ fn rows_that_lack_the_runs_columns_are_refused_unless_their_prompt_is_plain() {
         &["`prompt` is null"],
     );
 }
+
+#[test]
+fn a_pair_is_prompted_with_what_its_answers_start_with() {
+    let turn = |role: &str, text: &str| json!({"role": role, "content": text});
+    let prompt = [turn("system", "Be brief."), turn("user", "Why?")];
+    let [good, bad] =
+        ["Because.", "No."].map(|it| json!([prompt[0], prompt[1], turn("assistant", it)]));
+    let chat = |row, settings| prompt_text(row, settings, TextPrompt::UserTurn).unwrap();
+    let expected = chat(json!({"prompt": prompt}), json!({}));
+    assert!(expected.contains("Be brief."));
+    let renamed = json!({"dataset_columns": {"chosen": "good", "rejected": "bad"}});
+    for (row, settings) in [
+        (json!({"chosen": good, "rejected": bad}), json!({})),
+        (
+            json!({"prompt": "Why?", "chosen": good, "rejected": bad}),
+            json!({}),
+        ),
+        (json!({"good": good, "bad": bad}), renamed),
+    ] {
+        assert_eq!(chat(row, settings), expected);
+    }
+
+    let plain = |row| prompt_text(row, json!({}), TextPrompt::Unchanged);
+    let pair = json!({"chosen": "The sky is blue.", "rejected": "The sky is green."});
+    assert_eq!(
+        plain(pair).unwrap(),
+        plain(json!({"prompt": "The sky is"})).unwrap()
+    );
+    let unrelated = plain(json!({"chosen": "Blue.", "rejected": "Green."}));
+    assert_fails(unrelated, &["cannot tell what the prompt is"]);
+}
