@@ -79,7 +79,14 @@ impl TrainerKind {
 
     /// Whether a key stays in effect when a later source changes the trainer to this one.
     pub(super) fn inherits(self, name: &str) -> bool {
-        self.has_key(name) && self.lacked_feature(name).is_none() && !among(NOT_INHERITED, name)
+        // KTO's loss needs its own default order.
+        let is_own = among(NOT_INHERITED, name) || (self, name) == (Kto, "train_sampling_strategy");
+        self.has_key(name) && self.lacked_feature(name).is_none() && !is_own
+    }
+
+    /// Whether the rows say which answers are better.
+    pub(crate) fn reads_preferences(self) -> bool {
+        matches!(self, Dpo | Kto | Reward)
     }
 
     /// If this trainer lacks the feature that `name` turns on, the trainers that have it and why.
@@ -166,6 +173,15 @@ impl Settings {
         Ok(())
     }
 
+    /// Sets TRL's `dataset_streaming`. All that it changes of the result is that no sampler shuffles the
+    /// rows. SFT refuses it, since there it usually stands for a corpus that is too large to download.
+    pub(super) fn set_streaming(&mut self, value: &Value) -> Result<()> {
+        if !is_none(value) && bool::parse(value)? {
+            self.data.train_sampling_strategy = Sampling::Sequential;
+        }
+        Ok(())
+    }
+
     fn check_loss_names(&mut self) -> Result<()> {
         let trainer = self.trainer;
         for name in &mut self.loss_type.0 {
@@ -209,6 +225,13 @@ impl Settings {
         use DpoLoss::{Aot, AotUnpaired};
         let relates = |(loss, _)| matches!(loss, Aot | AotUnpaired | DpoLoss::Sft);
         self.kto_loss() == Some(KtoLoss::Kto) || self.dpo_losses().into_iter().any(relates)
+    }
+
+    /// Whether `label_smoothing` is set, and none of the losses reads it.
+    pub(crate) fn ignores_label_smoothing(&self) -> bool {
+        use DpoLoss::{Aot, AotUnpaired, ExoPair, Robust, Udpo};
+        let smooths = |(loss, _)| matches!(loss, Aot | AotUnpaired | ExoPair | Robust | Udpo);
+        self.label_smoothing > 0.0 && !self.dpo_losses().into_iter().any(smooths)
     }
 
     /// Refuses the combinations of a trainer's keys for which its loss is undefined or teaches

@@ -343,6 +343,9 @@ impl SourceEntry {
             // TRL's own default for this path is null.
             Some(_) if name == "output_dir" && value.is_null() => Ok(()),
             Some(key) => settings.set_for_trainer(key, value),
+            None if unsupported::is_streaming(name) && settings.trainer.reads_preferences() => {
+                settings.set_streaming(value)
+            }
             None if is_known(name) => unsupported::check(name, value),
             None => bail!("{origin}: {}", unknown::explain(name)),
         };

@@ -84,6 +84,12 @@ const fn refused(names: &'static str, unless: Allowed, remedy: &'static str) -> 
     }
 }
 
+const STREAMING: &str = "dataset_streaming streaming";
+
+pub(super) fn is_streaming(name: &str) -> bool {
+    STREAMING.split(' ').any(|known| known == name)
+}
+
 pub(super) const REFUSED: &[Refused] = {
     use Allowed::{Off, On, Without, Words};
     &[
@@ -118,9 +124,9 @@ pub(super) const REFUSED: &[Refused] = {
             "The loss is the mean over the whole batch's targets",
         ),
         refused(
-            "dataset_streaming streaming",
+            STREAMING,
             Off,
-            "Data larger than memory needs no setting, and `train_sampling_strategy=sequential` gives a stream's order",
+            "Data larger than memory needs no setting, and `train_sampling_strategy=sequential` gives a stream's order. For `dpo`, `kto` and `reward`, `true` sets that",
         ),
         refused(
             "dataset_kwargs",

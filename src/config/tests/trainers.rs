@@ -191,3 +191,15 @@ fn kto_pairs_rows_within_one_devices_batch() {
     assert_eq!(job.batch_rows(), 12);
     assert_eq!(job.data_config().task_options.kl_batch_size, Some(3));
 }
+
+#[test]
+fn streaming_preferences_are_read_in_order() {
+    for trainer in ["trainer=dpo", "trainer=kto", "trainer=reward"] {
+        let with = |words: &str| from_words(&format!("{trainer} {words}"));
+        assert_eq!(
+            with("--dataset_streaming"),
+            with("train_sampling_strategy=sequential")
+        );
+        assert_eq!(with("dataset_streaming=false"), from_words(trainer));
+    }
+}
