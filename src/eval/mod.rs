@@ -23,7 +23,9 @@ pub(crate) use classes::class_scores;
 pub use exact_match::{Answer, ExactMatch};
 pub(crate) use reference::ModelName;
 pub(crate) use samples::samples;
-pub(crate) use split::{evaluate_split, held_out_batches, rows_at_once, sum_over_split};
+pub(crate) use split::{
+    evaluate_split, held_out_batches, rows_at_once, sum_over_split, warn_of_short_last_batch,
+};
 pub(crate) use stop_share::WithStopShare;
 
 use crate::{
@@ -119,6 +121,12 @@ impl Evaluator {
         let reference = reference.map_or_else(found, Ok)?;
         let name = &reference.name;
         log::info!("The reference model, {name}, scores the rows first");
+        if *name == settings.model_name_or_path {
+            log::warn!(
+                "{name} is its own reference model, so every reward is 0: give --reference the \
+                 model that it was trained from"
+            );
+        }
         let (fingerprint, log_probs) = (world
             .without_timeout(|| reference.in_place_of(&settings, &world)))
         .and_then(|settings| Self::open(settings, rows, &mut world))
@@ -269,6 +277,7 @@ impl Evaluator {
         let sums = match self.settings.trainer {
             TrainerKind::Sft => self.sums_with_stop_share()?,
             _ => {
+                warn_of_short_last_batch(&self.settings, &self.data);
                 let (objective, scoring) = (self.objective(), self.scoring());
                 let bar = leaders_counter(&self.engine, "rows scored", self.data.rows());
                 let count = |sums: &MetricSums| bar.inc(sums.normalizer as u64);

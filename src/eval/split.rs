@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::{
+    config::Settings,
     engine::{Engine, Scoring, held_out_rows_at_once},
     objectives::{BatchSizes, MetricSums, Objective},
 };
@@ -55,11 +56,32 @@ pub fn evaluate_split(
         total.batch_metrics.insert(name, (value, 1));
     }
     // TRL takes KTO's margin of batches that have both labels, and held-out rows are often sorted by label.
+    const MARGINS: &str = "rewards/margins";
+    let names = ["rewards/chosen", "rewards/rejected", MARGINS];
+    let [with_chosen, with_rejected, with_both] =
+        names.map(|name| total.batch_metrics.get(name).map_or(0, |it| it.1));
     let means = total.means();
-    if let [Some(chosen), Some(rejected), None] =
-        ["rewards/chosen", "rewards/rejected", "rewards/margins"].map(|name| means.get(name))
+    if let [Some(chosen), Some(rejected), _] = names.map(|name| means.get(name))
+        && 4 * with_both < with_chosen + with_rejected - with_both
     {
-        total.add_values("rewards/margins", chosen - rejected, 1);
+        total.batch_metrics.insert(MARGINS, (chosen - rejected, 1));
     }
     Ok(total)
+}
+
+/// Warns if the rows of a short last batch have much more than their share of the metrics, which are
+/// means over batches as in TRL.
+pub fn warn_of_short_last_batch(settings: &Settings, data: &Dataset) {
+    let size = BatchSizes::evaluation(settings).all_devices as u64;
+    let (rows, last) = (data.rows(), data.rows() % size);
+    let share = 1.0 / rows.div_ceil(size) as f64;
+    if settings.trainer.reads_preferences() && last > 0 && share > last as f64 / rows as f64 + 0.05
+    {
+        log::warn!(
+            "the held-out accuracy and rewards are means over batches, as in TRL, so the last {last} \
+             of the {rows} rows make up {:.0}% of them: per_device_eval_batch_size={rows} weighs all \
+             rows alike",
+            100.0 * share
+        );
+    }
 }

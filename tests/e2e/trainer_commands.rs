@@ -136,7 +136,7 @@ fn the_reference_of_ft_eval_is_the_model_that_the_run_started_from() {
 }
 
 #[test]
-fn kto_has_a_held_out_margin_even_if_no_batch_has_both_labels() {
+fn ktos_held_out_margin_is_of_all_rows_even_if_few_batches_have_both_labels() {
     let sandbox = sandbox();
     // Six pairs become six desirable rows and then six undesirable ones.
     let ranked = "per_device_eval_batch_size=6 metric_for_best_model=rewards/margins max_steps=1";
@@ -145,6 +145,31 @@ fn kto_has_a_held_out_margin_even_if_no_batch_has_both_labels() {
     let [chosen, rejected, margin] = ["chosen", "rejected", "margins"]
         .map(|name| column(&rows, &format!("eval_rewards/{name}"))[1]);
     assert!(margin != 0.0 && (margin - (chosen - rejected)).abs() < 1e-9);
+
+    // Only the third of these five batches has both labels.
+    let found = evaluation(
+        &sandbox,
+        "run dataset_test_split=test[:5] per_device_eval_batch_size=2",
+    );
+    let [chosen, rejected, margin] = ["chosen", "rejected", "margins"]
+        .map(|name| found[format!("eval_rewards/{name}")].as_f64().unwrap());
+    assert!((margin - (chosen - rejected)).abs() < 1e-9);
+}
+
+#[test]
+fn figures_that_could_mislead_come_with_a_warning() {
+    let sandbox = sandbox();
+    let settings = "max_steps=1 label_smoothing=0.1 per_device_eval_batch_size=5";
+    let uneven = "the last 1 of the 6 rows make up 50%";
+    let trained = ft(&sandbox, &format!("dpo {SHORT_RUN} {PAIRS} {settings}"));
+    assert_has(&trained.stderr, &[uneven, "label_smoothing has no effect"]);
+    let against_itself = ft(&sandbox, "eval run --reference run");
+    assert_has(&against_itself.stderr, &[uneven, "its own reference model"]);
+    let even = ft(
+        &sandbox,
+        "eval run trainer=kto per_device_eval_batch_size=6",
+    );
+    assert!(!even.stderr.contains("warning"), "{}", even.stderr);
 }
 
 #[test]
@@ -244,6 +269,8 @@ fn trls_example_command_lines_run() {
          --no_remove_unused_columns --use_peft --lora_r 32 --lora_alpha 16",
         "dpo --per_device_train_batch_size 2 --gradient_accumulation_steps 32 --dataset_num_proc 32 \
          --dtype bfloat16 --use_peft --lora_target_modules all-linear",
+        "dpo --dataset_streaming --per_device_train_batch_size 2 --gradient_accumulation_steps 32 \
+         --dataset_num_proc 32 --dtype bfloat16 --use_peft --lora_target_modules all-linear",
         "dpo --loss_type sigmoid bco_pair sft --loss_weights 0.8 0.2 1.0 --learning_rate 5e-6",
         "kto --per_device_train_batch_size 16 --num_train_epochs 1 --learning_rate 5e-7 \
          --lr_scheduler_type=cosine --gradient_accumulation_steps 1 --eval_steps 500 \
