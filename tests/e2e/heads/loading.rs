@@ -141,6 +141,7 @@ fn a_command_for_the_other_kind_of_head_is_refused() {
                 format!("eval model_name_or_path={model} dataset_name=data/text trainer=sft"),
                 "score head",
             ),
+            (format!("eval {model}"), "not a run's folder"),
             (format!("serve {model} --port 0"), "writes no text"),
             (
                 format!("generate {model} Hello --temperature 1"),

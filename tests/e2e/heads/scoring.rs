@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{assert_near, ft, outputs, sandbox, scored_rows, train_new};
-use crate::support::{Sandbox, json_lines, read_text};
+use super::{LORA, assert_near, ft, outputs, sandbox, scored_rows, train_new};
+use crate::support::{Metrics, Sandbox, column, json_lines, read_text};
 
 fn write_rows(sandbox: &Sandbox, name: &str, rows: &[Value]) {
     sandbox.write(
@@ -112,6 +112,39 @@ fn a_reward_model_of_plain_text_ends_a_single_text_as_it_ends_a_pair() {
         outputs(&scored_rows(&sandbox, model, "rows.jsonl", "--raw"))
     });
     assert_near("the same texts", &texts, &pair, 1e-5);
+}
+
+#[test]
+fn a_reward_model_trains_on_images_and_scores_a_pair_as_it_scores_each_chat() {
+    let sandbox = sandbox();
+    let settings = format!("dataset_name=data/image_pairs eval_strategy=steps eval_steps=3 {LORA}");
+    train_new(&sandbox, "gemma3", "pairs", "run", &settings).succeeds();
+    let test = "data/image_pairs/test.jsonl";
+    let mut chats = Vec::new();
+    for row in json_lines(&read_text(sandbox.path(test))) {
+        for side in ["chosen", "rejected"] {
+            let turns = ["prompt", side].map(|it| row[it].as_array().unwrap().clone());
+            chats.push(json!({"images": row["images"], "messages": turns.concat()}));
+        }
+    }
+    let score = |chats: &[Value]| {
+        write_rows(&sandbox, "data/image_pairs/chats.jsonl", chats);
+        outputs(&scored_rows(
+            &sandbox,
+            "run",
+            "data/image_pairs/chats.jsonl",
+            "",
+        ))
+    };
+    let alone = score(&chats);
+    let paired = outputs(&scored_rows(&sandbox, "run", test, ""));
+    assert_near("the pairs", &paired, &alone, 1e-5);
+    let losses = alone.chunks(2).map(|it| (it[1] - it[0]).exp().ln_1p());
+    let logged = column(&Metrics::read(sandbox.path("run")).eval, "eval_loss");
+    assert_near("the loss", &logged, &[losses.sum::<f64>() / 6.0], 1e-5);
+
+    chats[0]["images"][0] = "../small_images/1.png".into();
+    assert!((score(&chats[..1])[0] - alone[0]).abs() > 1e-4);
 }
 
 #[test]
