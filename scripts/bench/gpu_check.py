@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import json
 import math
 import os
 import re
@@ -29,6 +30,11 @@ SAMPLE = ["gemma3_full", "qwen2_lora", "paligemma2_full", "gemma4_unified_full"]
 SENSITIVE = ["gemma4_full", "qwen3_5_full"]
 # These models keep a KV cache, one that layers share, and a recurrent cache.
 GENERATING = ["gemma3_text", "gemma4_text", "qwen3_5_text"]
+# DPO and KTO with each kind of reference model and of shared prompt, and models with a score head.
+OTHER_TRAINERS = [
+    *["dpo_mix", "dpo_full", "dpo_recurrent", "dpo_images", "dpo_qlora", "kto_lora"],
+    *["reward_lora", "single_label_full"],
+]
 CUDNN_CAPABILITIES = [9.0, 10.0, 10.3]
 # Two-rank meshes, each with the settings that keep the fixture cases' global batch size.
 HALF_BATCH = ["per_device_train_batch_size=2", "gradient_accumulation_steps=1"]
@@ -48,6 +54,12 @@ class Checks:
         self.args, self.work, self.ft = args, work, str(args.ft.resolve())
         self.backend = "cpu" if args.dry else "cuda"
         shutil.copytree(MODELS, work, dirs_exist_ok=True)
+        shutil.copytree(MODELS / "heads/cases", work / "cases", dirs_exist_ok=True)
+        for case in map(json.loads, (MODELS / "preference.jsonl").read_text().splitlines()):
+            folder = work / "cases" / case["name"]
+            folder.mkdir()
+            (folder / "config.yaml").write_text(json.dumps(case["config"]))
+            (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in case["metrics"]))
 
     def run(self, *command: str, **variables: str) -> str:
         """Returns a command's stdout. Raises if it fails, or if an op fell back from the GPU kernels."""
@@ -66,7 +78,7 @@ class Checks:
     def follows_trl(self, case: str, *settings: str, last_step: float = math.inf) -> str:
         command, run = self.training(case, *settings)
         self.run(*command, "--devices", "1")
-        return worst_difference(case, run, "bf16=true" in settings, last_step)
+        return worst_difference(self.work / "cases" / case, run, "bf16=true" in settings, last_step)
 
     def cases(self) -> list[str]:
         # The cases of the real SmolLM2 need the Hub.
@@ -98,7 +110,7 @@ class Checks:
             yield "cuDNN's attention", cudnn
 
     def parity(self) -> Iterator[Check]:
-        for case in self.cases():
+        for case in [*self.cases(), *OTHER_TRAINERS]:
             yield f"{case}, f32", partial(self.follows_trl, case)
         for case in SAMPLE:
             yield f"{case}, bf16", partial(self.follows_trl, case, "bf16=true")
@@ -166,7 +178,7 @@ class Checks:
         command, run = self.training(case, *settings)
         if not (as_nodes or self.args.dry) and len(self.run("nvidia-smi", "--list-gpus").splitlines()) > 1:
             self.run(*command, "--devices", "2")
-            return worst_difference(case, run)
+            return worst_difference(self.work / "cases" / case, run)
         with socket.create_server(("127.0.0.1", 0)) as free:
             job = {"FT_NODES": "2", "FT_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}"}
         job |= {"FT_JOB_SECRET": secrets.token_hex(), "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
@@ -177,7 +189,8 @@ class Checks:
 
         with ThreadPoolExecutor() as pool:
             list(pool.map(node, ["0", "1"]))
-        return f"{worst_difference(case, run, 'bf16=true' in settings)}, as two nodes on one device"
+        found = worst_difference(self.work / "cases" / case, run, "bf16=true" in settings)
+        return f"{found}, as two nodes on one device"
 
     def sanitizer(self) -> Iterator[Check]:
         def is_clean(tool: str, *command: str) -> str:
@@ -204,13 +217,12 @@ class Checks:
                     yield f"{name}, {trainer}", partial(comparison.time, trainer, ft)
 
 
-def worst_difference(case: str, run: Path, in_bf16: bool = False, last_step: float = math.inf) -> str:
+def worst_difference(case: Path, run: Path, in_bf16: bool = False, last_step: float = math.inf) -> str:
     """Checks a run's metrics against TRL's for the same case, and describes the largest loss error."""
     worst = 0.0
     for key, bound in (BF16_TOLERANCES if in_bf16 else TOLERANCES).items():
         found, expected = (
-            [row[key] for row in metrics(it) if key in row and row["step"] <= last_step]
-            for it in (run, MODELS / "cases" / case)
+            [row[key] for row in metrics(it) if key in row and row["step"] <= last_step] for it in (run, case)
         )
         for ours, theirs in zip(found, expected, strict=True):
             error = abs(ours - theirs) / (theirs if in_bf16 or key == "grad_norm" else 1)

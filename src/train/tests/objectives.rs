@@ -1,6 +1,6 @@
 //! The `Objective` interface, tried on DPO. `tests/e2e/preference.rs` compares that with TRL.
 
-use std::sync::Arc;
+use std::{fs, sync::Arc};
 
 use serde_json::json;
 
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     checkpoint::Progress,
-    config::{RematPolicy, Settings, TrainerKind},
+    config::{RematPolicy, Settings, Sources, TrainerKind},
     engine::{
         ReferenceKind,
         micro_batch::BatchShape,
@@ -20,8 +20,9 @@ use crate::{
     objectives::{self, Objective, Sft},
     train::rows,
 };
-use ft_data::Label;
+use ft_data::{Label, LabelMap, ProblemType};
 use ft_graph::{Mesh, passes::StepPosition};
+use ft_runtime::{backend::gpu, kernels::cuda::emulator};
 
 const BETA: f64 = 0.1;
 
@@ -143,6 +144,60 @@ fn dpo_steps_alike_on_any_mesh() {
 #[ignore = "needs g++"]
 fn dpo_steps_alike_on_an_emulated_gpu() {
     assert_dpo_steps_alike(Runner::EmulatedGpu, &[[1, 1, 1], [1, 1, 2]]);
+}
+
+#[test]
+fn no_op_of_any_loss_falls_back_on_a_gpu() {
+    let llama = |num_labels: Option<usize>| {
+        let mut case = Case::of("llama");
+        if let Some(count) = num_labels {
+            case.config["architectures"] = json!(["LlamaForSequenceClassification"]);
+            case = case.with("num_labels", count);
+        }
+        case
+    };
+    let mut runs = vec![(
+        json!({"trainer": "reward", "center_rewards_coefficient": 0.1}),
+        llama(Some(1)),
+        None,
+    )];
+    for problem_type in [
+        ProblemType::SingleLabel,
+        ProblemType::MultiLabel,
+        ProblemType::Regression,
+    ] {
+        runs.push((
+            json!({"trainer": "classify"}),
+            llama(Some(3)),
+            Some(problem_type),
+        ));
+    }
+    let recorded = fs::read_to_string(fixture("preference.jsonl")).unwrap();
+    for line in recorded.lines() {
+        let case: serde_json::Value = serde_json::from_str(line).unwrap();
+        runs.push((case["config"].clone(), llama(None), None));
+    }
+
+    let chip = emulator::chip(90);
+    for (config, case, problem_type) in runs {
+        let sources =
+            Sources::new().yaml("base", "{model_name_or_path: model, dataset_name: data}");
+        let sources = sources.and_then(|it| it.yaml("case", &config.to_string()));
+        let settings = sources.and_then(|it| it.resolve()).unwrap();
+        let mut model = case.model(Mesh::ALONE);
+        model.labels = problem_type.map(|problem_type| LabelMap {
+            names: Vec::new(),
+            problem_type,
+        });
+        let task = Task::Train {
+            objective: objectives::from_settings(&settings, &model),
+            remat: RematPolicy::None,
+            position: StepPosition::ONLY,
+        };
+        let pass = task.pass(&model, BatchShape::new(16, 0).for_groups_of(2), 16, None);
+        let graph = graph(&model, &task, &pass, FsdpWeights::Resharded).unwrap();
+        assert_eq!(gpu::untuned(&graph, &chip).unwrap(), [].into(), "{config}");
+    }
 }
 
 #[test]

@@ -192,6 +192,8 @@ impl PlacedNode<'_> {
             Primitive::Unary(Unary::Sqrt) => PrimitiveKind::Sqrt,
             Primitive::Unary(Unary::Tanh) => PrimitiveKind::Tanh,
             Primitive::Unary(Unary::Erf) => PrimitiveKind::Erf,
+            Primitive::Unary(Unary::Abs) => PrimitiveKind::Abs,
+            Primitive::Unary(Unary::Floor) => PrimitiveKind::Floor,
             Primitive::Binary(Binary::Add) => PrimitiveKind::Add,
             Primitive::Binary(Binary::Sub) => PrimitiveKind::Sub,
             Primitive::Binary(Binary::Mul) => PrimitiveKind::Mul,

@@ -36,6 +36,8 @@ fn small_primitives(t: &mut Trial) -> Result<()> {
     let mut outputs = Vec::from(
         [Unary::Exp, Unary::Log, Unary::Sqrt, Unary::Tanh, Unary::Erf].map(|op| g.unary(op, x)),
     );
+    let signed = g.shift(x, -1.0);
+    outputs.extend([Unary::Abs, Unary::Floor].map(|op| g.unary(op, signed)));
     for (reduce, axis) in [
         (Reduce::Sum, 0),
         (Reduce::Sum, 1),

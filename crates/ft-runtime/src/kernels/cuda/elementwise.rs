@@ -30,6 +30,8 @@ pub enum PrimitiveKind {
     Sqrt,
     Tanh,
     Erf,
+    Abs,
+    Floor,
     Scale,
     Add,
     Sub,

@@ -113,7 +113,7 @@ FN void write(const View& y, long long row, int column, double value) {
     }
 }
 
-enum Function { FILL, IOTA, SAME, FIRST, TRANSPOSE, UNIFORM, EXP, LOG, SQRT, TANH, ERF, SCALE, ADD, SUB, MUL, DIV, EQUAL, LESS, SELECT, ROW_SUM, ROW_MAX, COLUMN_SUM, COLUMN_MAX };
+enum Function { FILL, IOTA, SAME, FIRST, TRANSPOSE, UNIFORM, EXP, LOG, SQRT, TANH, ERF, ABS, FLOOR, SCALE, ADD, SUB, MUL, DIV, EQUAL, LESS, SELECT, ROW_SUM, ROW_MAX, COLUMN_SUM, COLUMN_MAX };
 
 struct Primitive {
     View x[3], y;
@@ -137,6 +137,8 @@ FN double evaluate(const Primitive& a, int row, int column) {
         case SQRT: return sqrtf(x(0));
         case TANH: return tanhf(x(0));
         case ERF: return erff(x(0));
+        case ABS: return fabsf(x(0));
+        case FLOOR: return floorf(x(0));
         case SCALE: return x(0) * a.number;
         case ADD: return x(0) + x(1);
         case SUB: return x(0) - x(1);
