@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::files::{write_file, write_json};
 use super::model_tensor::ModelTensor;
 use super::{
-    ChunkedTensor, ModelArtifact, ModelCard, PromptFormat, ScoreConfig,
+    ChunkedTensor, ModelArtifact, ModelCard, PromptFormat, ScoreConfig, ScoreInput,
     writer::{self, FileShare},
 };
 use ft_data::TokenizerAdditions;
@@ -51,8 +51,8 @@ pub struct Sidecars<'a> {
     pub score_head: Option<&'a ScoreConfig>,
     /// The token with that id, with which the tokenizer must pad for a batch to be pooled rightly.
     pub pad_token: Option<&'a str>,
-    /// The number of tokens to which a classifier's texts were cut.
-    pub max_length: Option<usize>,
+    /// How a score head's inputs were made.
+    pub score_input: Option<&'a ScoreInput>,
 }
 
 /// Saves an adapter in f32. `trained` holds its tensors, under the model's names.
@@ -325,8 +325,8 @@ impl Sidecars<'_> {
         if let Some(format) = self.prompt_format {
             generation[PromptFormat::KEY] = json!(format);
         }
-        if let Some(length) = self.max_length {
-            generation[ScoreConfig::MAX_LENGTH_KEY] = length.into();
+        if let Some(input) = self.score_input {
+            generation[ScoreInput::KEY] = json!(input);
         }
         Ok(generation)
     }

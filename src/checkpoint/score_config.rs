@@ -21,10 +21,6 @@ pub struct ScoreConfig {
 }
 
 impl ScoreConfig {
-    /// The key in `generation_config.json` that records a classifier's `max_length`, so that an
-    /// export or an upload cuts a long text as training did.
-    pub const MAX_LENGTH_KEY: &str = "ft_max_length";
-
     /// The config of a classifier with these labels, or without labels that of a reward model.
     pub fn new(labels: Option<&LabelMap>, pad_token_id: Option<u32>) -> Self {
         Self {

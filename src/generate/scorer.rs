@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{dispatch::MAX_PROGRAMS, request::check_prompt, sent_prompt::SentPrompt};
 use crate::{
-    checkpoint::{PromptFormat, ScoreConfig},
+    checkpoint::{PromptFormat, ScoreConfig, ScoreInput},
     config::Settings,
     engine::Engine,
     load::{self, Loader, Purpose},
@@ -123,7 +123,6 @@ impl Scorer {
             let loader = loader.for_tokenizer(&tokenizer, &additions);
             let (model, stored) = world.local_main_process_first(|| loader.open())?;
             let parameters = stored.load_shards(&model, settings.seed, world.rank())?;
-            let recorded = files.json("generation_config.json")?.unwrap_or_default();
             // Published reward models are trained on chats, and published classifiers on texts.
             let usual = match head.is_reward_model() {
                 true => PromptFormat::default_for(&tokenizer),
@@ -131,7 +130,7 @@ impl Scorer {
             };
             let scored = ScoredModel {
                 prompt_format: PromptFormat::recorded(&files)?.unwrap_or(usual),
-                max_length: (recorded[ScoreConfig::MAX_LENGTH_KEY].as_u64()).map(|it| it as usize),
+                max_length: ScoreInput::recorded(&files)?.and_then(|it| it.max_length),
                 config: model.decoder.config.clone(),
                 head,
                 tokenizer,

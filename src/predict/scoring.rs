@@ -113,8 +113,7 @@ fn data_config(settings: &Settings, mapping: &ColumnSources, model: &ScoredModel
     };
     let mut config = settings.data_config();
     config.data.dataset_columns = mapping.clone();
-    let max_length = config.data.max_length.or(model.max_length);
-    config.data.max_length = max_length.map(|length| length.min(model.context()));
+    config.data.max_length = (config.data.max_length).map(|length| length.min(model.context()));
     config
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{PromptFormat, RunFolder};
+use crate::checkpoint::{PromptFormat, RunFolder, ScoreInput};
 use crate::config::Settings;
 use crate::generate::ServedModel;
 use ft_config::BadConfig;
@@ -35,12 +35,14 @@ pub(crate) struct Prompting {
 
 impl Prompting {
     /// Takes the column mappings, and the data keys that are not `given`, from the run that trained the
-    /// model. `input` names the data to answer, for which a mapping may be bundled.
+    /// model. `input` names the data to answer, for which a mapping may be bundled. A score head's `recorded`
+    /// input stands in for a run that is not there.
     pub fn follow_run(
         &mut self,
         settings: &mut Settings,
         given: &[String],
         input: Option<&str>,
+        recorded: Option<ScoreInput>,
     ) -> Result<()> {
         let is_given = |key: &str| given.iter().any(|it| it == key);
         let mut mappings = Vec::new();
@@ -59,13 +61,17 @@ impl Prompting {
             }
             let data = &mut settings.data;
             data.template_date = data.template_date.or(trained.data.template_date);
-            if is_scored {
-                data.max_length = data.max_length.or(trained.data.max_length);
-                data.truncation_mode = trained.data.truncation_mode;
-                data.max_image_tokens = data.max_image_tokens.or(trained.data.max_image_tokens);
-            }
             if !names_columns {
                 data.dataset_text_field = trained.data.dataset_text_field;
+            }
+        }
+        if let Some(recorded) = recorded {
+            recorded.limit(&mut settings.data);
+            if self.format != Some(PromptFormat::Plain) {
+                mappings = recorded.dataset_columns;
+                if !names_columns {
+                    settings.data.dataset_text_field = recorded.dataset_text_field;
+                }
             }
         }
         if names_columns {

@@ -17,10 +17,10 @@ use super::reporter::Reporter;
 use crate::{
     checkpoint::{
         GatheredTensor, ModelCard, PromptFormat, RankWriter, RunFolder, SavedShards, ScoreConfig,
-        SharedFolder, Sidecars, Snapshot, TrainerState, open_together, restore, save_adapter,
-        save_model, save_model_configs,
+        ScoreInput, SharedFolder, Sidecars, Snapshot, TrainerState, open_together, restore,
+        save_adapter, save_model, save_model_configs,
     },
-    config::{Dtype, Settings, TrainerKind, optimizer_step},
+    config::{Dtype, Settings, optimizer_step},
     engine::Engine,
     load::Model,
 };
@@ -79,7 +79,7 @@ struct Writer {
     prompt_format: PromptFormat,
     score_head: Option<ScoreConfig>,
     pad_token: Option<String>,
-    max_length: Option<usize>,
+    score_input: Option<ScoreInput>,
 }
 
 impl Saver {
@@ -112,8 +112,8 @@ impl Saver {
         .filter(|_| has_score_head);
         let writer = |folder| Writer {
             score_head: has_score_head.then(|| ScoreConfig::new(model.labels.as_ref(), pad_id)),
-            max_length: (settings.trainer == TrainerKind::Classify)
-                .then(|| (settings.data.max_length).unwrap_or(model.decoder.config.context)),
+            score_input: has_score_head
+                .then(|| ScoreInput::of_run(settings, model.decoder.config.context)),
             pad_token: pad_id.and_then(|id| tokenizer.token(id)),
             folder,
             settings: settings.clone(),
@@ -395,7 +395,7 @@ impl Writer {
             quantization: self.quantization,
             score_head: self.score_head.as_ref(),
             pad_token: self.pad_token.as_deref(),
-            max_length: self.max_length,
+            score_input: self.score_input.as_ref(),
         }
     }
 

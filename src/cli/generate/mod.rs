@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::generation_settings::{self, is_flag, starts_settings};
-use crate::checkpoint::{PromptFormat, ScoreConfig};
+use crate::checkpoint::{PromptFormat, ScoreConfig, ScoreInput};
 use crate::config::{Settings, Sources};
 use crate::launch::{self, Nodes, Work};
 use crate::predict::{DATA_KEYS, FileJob, Input, Prompting};
@@ -100,7 +100,8 @@ impl Args {
         let task = self.sampling.task(settings.seed).map_err(BadConfig::mark)?;
         self.check().map_err(BadConfig::mark)?;
         // A model that cannot be opened is reported when it is loaded, after the files are checked.
-        let is_scored = has_score_head(&settings).unwrap_or(false);
+        let scored = files_with_score_head(&settings).ok().flatten();
+        let is_scored = scored.is_some();
         self.check_head(is_scored, &settings)
             .map_err(BadConfig::mark)?;
         let mut prompting = Prompting {
@@ -113,7 +114,11 @@ impl Args {
         };
         if is_scored || self.input.is_some() || !task.choices.is_empty() {
             let given = Vec::from_iter(words.iter().filter_map(|word| Settings::key_of(word)));
-            (prompting.follow_run(&mut settings, &given, self.input.as_deref()))
+            let recorded = scored.as_ref().map_or(Ok(None), ScoreInput::recorded);
+            recorded
+                .and_then(|it| {
+                    prompting.follow_run(&mut settings, &given, self.input.as_deref(), it)
+                })
                 .map_err(BadConfig::mark)?;
         }
         let (input, _copy) = self.input.as_deref().map(Input::new).transpose()?.unzip();
@@ -222,8 +227,8 @@ impl Args {
 }
 
 /// Whether the model is a reward model or a classifier.
-fn has_score_head(settings: &Settings) -> Result<bool> {
+fn files_with_score_head(settings: &Settings) -> Result<Option<ModelFiles>> {
     let revision = settings.model_revision.as_deref();
     let files = ModelFiles::open(&settings.model_name_or_path, revision)?;
-    Ok(ScoreConfig::of(&files)?.is_some())
+    Ok(ScoreConfig::of(&files)?.map(|_| files))
 }

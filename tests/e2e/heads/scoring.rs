@@ -148,6 +148,32 @@ fn a_reward_model_trains_on_images_and_scores_a_pair_as_it_scores_each_chat() {
 }
 
 #[test]
+fn an_export_makes_and_cuts_its_texts_as_its_run_does() {
+    let sandbox = sandbox();
+    let rows = [("wren", "a"), ("lynx", "b")].map(|(animal, label)| {
+        json!({"premise": "The otter hides the maps by the mill", "hypothesis": animal, "label": label})
+    });
+    write_rows(&sandbox, "rows.jsonl", &rows);
+    let columns = json!({"dataset_columns": {"text": "{{ premise }}. So: {{ hypothesis }}"}});
+    sandbox.write("columns.yaml", columns.to_string());
+    let data =
+        "--config columns.yaml dataset_name=rows.jsonl max_length=9 truncation_mode=keep_end";
+    train_new(
+        &sandbox,
+        "llama",
+        "topics",
+        "run",
+        &format!("{data} {LORA}"),
+    )
+    .succeeds();
+    ft(&sandbox, "export run exported").succeeds();
+    let [run, exported] =
+        ["run", "exported"].map(|model| outputs(&scored_rows(&sandbox, model, "rows.jsonl", "")));
+    assert!((run[0] - run[2]).abs() > 1e-3, "the texts' ends are kept");
+    assert_near("the export", &exported, &run, 1e-4);
+}
+
+#[test]
 fn a_bad_row_is_named_or_skipped() {
     let sandbox = sandbox();
     let texts = [
