@@ -26,6 +26,6 @@ pub use flops::{inner_dim, measure_peak};
 pub use halt::Halt;
 pub use kv_budget::{BLOCK_ROWS, KvBudget, KvCost, held_out_rows_at_once};
 pub use profile::Profile;
-pub use trainer_flops::{PassFlops, TrainerFlops};
 pub use reference::ReferenceKind;
 pub use scoring::Scoring;
+pub use trainer_flops::{PassFlops, TrainerFlops};

@@ -42,7 +42,8 @@ pub(crate) fn from_settings(settings: &Settings, model: &Model) -> Arc<dyn Objec
         }),
         // A plan that has not read the data has no labels, and every problem type costs the same.
         TrainerKind::Classify => Arc::new(classify::Classify {
-            problem_type: (model.labels.as_ref()).map_or(ProblemType::SingleLabel, |it| it.problem_type),
+            problem_type: (model.labels.as_ref())
+                .map_or(ProblemType::SingleLabel, |it| it.problem_type),
             num_labels: model.decoder.config.num_labels.unwrap_or_default(),
             label_smoothing: settings.label_smoothing_factor,
         }),

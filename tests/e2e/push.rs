@@ -299,7 +299,10 @@ fn a_run_whose_url_has_changed_is_refused_and_resumes_on_the_copy_that_is_named(
 fn a_classifiers_adapter_is_uploaded_with_its_labels() {
     let stage = Stage::new();
     let config = "heads/cases/multi_label_lora/config.yaml";
-    (stage.ft(&format!("train --config {config} output_dir=run max_steps=1"))).succeeds();
+    (stage.ft(&format!(
+        "train --config {config} output_dir=run max_steps=1"
+    )))
+    .succeeds();
     stage.ft("push run acme/tuned").succeeds();
     assert!(stage.uploaded("run", "main").contains("score_config.json"));
 }

@@ -163,7 +163,16 @@ fn a_plan_counts_the_tower_and_its_micro_batches_hold_whole_examples() {
         let model = model(&imaged(family), lora(0.0), frozen);
         let (room, backend) = (MemoryBudget::new(&settings).unwrap(), one_thread());
         let plan = room
-            .plan(&settings, &model, &backend, crate::plan::Lengths { example: 270, group: 270, step: 16 * 270 })
+            .plan(
+                &settings,
+                &model,
+                &backend,
+                crate::plan::Lengths {
+                    example: 270,
+                    group: 270,
+                    step: 16 * 270,
+                },
+            )
             .unwrap();
         (
             BatchShape::largest(&model, plan.micro_batch_tokens),
