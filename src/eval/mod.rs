@@ -23,9 +23,7 @@ pub(crate) use classes::class_scores;
 pub use exact_match::{Answer, ExactMatch};
 pub(crate) use reference::ModelName;
 pub(crate) use samples::samples;
-pub(crate) use split::{
-    evaluate_split, held_out_batches, rows_at_once, sum_over_split, warn_of_short_last_batch,
-};
+pub(crate) use split::{evaluate_split, held_out_batches, rows_at_once, sum_over_split};
 pub(crate) use stop_share::WithStopShare;
 
 use crate::{
@@ -277,7 +275,6 @@ impl Evaluator {
         let sums = match self.settings.trainer {
             TrainerKind::Sft => self.sums_with_stop_share()?,
             _ => {
-                warn_of_short_last_batch(&self.settings, &self.data);
                 let (objective, scoring) = (self.objective(), self.scoring());
                 let bar = leaders_counter(&self.engine, "rows scored", self.data.rows());
                 let count = |sums: &MetricSums| bar.inc(sums.normalizer as u64);

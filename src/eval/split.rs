@@ -5,7 +5,6 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::{
-    config::Settings,
     engine::{Engine, Scoring, held_out_rows_at_once},
     objectives::{BatchSizes, MetricSums, Objective},
 };
@@ -67,21 +66,4 @@ pub fn evaluate_split(
         total.batch_metrics.insert(MARGINS, (chosen - rejected, 1));
     }
     Ok(total)
-}
-
-/// Warns if the rows of a short last batch have much more than their share of the metrics, which are
-/// means over batches as in TRL.
-pub fn warn_of_short_last_batch(settings: &Settings, data: &Dataset) {
-    let size = BatchSizes::evaluation(settings).all_devices as u64;
-    let (rows, last) = (data.rows(), data.rows() % size);
-    let share = 1.0 / rows.div_ceil(size) as f64;
-    if settings.trainer.reads_preferences() && last > 0 && share > last as f64 / rows as f64 + 0.05
-    {
-        log::warn!(
-            "the held-out accuracy and rewards are means over batches, as in TRL, so the last {last} \
-             of the {rows} rows make up {:.0}% of them: per_device_eval_batch_size={rows} weighs all \
-             rows alike",
-            100.0 * share
-        );
-    }
 }

@@ -79,7 +79,7 @@ pub struct MetricSums {
     pub metrics: BTreeMap<&'static str, f64>,
     /// The divisor of the sums. For SFT it is the number of targets.
     pub normalizer: usize,
-    /// The metrics that are taken of whole batches: the sum of each one's values, and their number.
+    /// The metrics that are taken of whole batches: each one's sum over the batches' rows, and their number.
     pub batch_metrics: BTreeMap<&'static str, (f64, usize)>,
     /// All ranks' examples in the order of the data, if the objective returns a table of them.
     pub examples: Vec<ExampleSums>,
@@ -100,6 +100,7 @@ impl MetricSums {
     }
 
     /// Adds the `metrics` of each of TRL's forward passes over the examples, which are one batch's.
+    /// A pass weighs as much as its rows, so that those of a short last one count once too.
     pub fn add_batch_metrics(
         &mut self,
         metrics: impl Fn(&[ExampleSums]) -> Vec<(&'static str, f64)>,
@@ -107,15 +108,18 @@ impl MetricSums {
     ) {
         let pass = |example: &ExampleSums| example.batch_row / sizes.all_devices;
         let passes = self.examples.chunk_by(|a, b| pass(a) == pass(b));
-        for (name, value) in Vec::from_iter(passes.flat_map(metrics)) {
-            self.add_values(name, value, 1);
+        let weighted = passes.flat_map(|pass| {
+            let rows = pass.chunk_by(|a, b| a.batch_row == b.batch_row).count();
+            (metrics(pass).into_iter()).map(move |(name, value)| (name, value, rows))
+        });
+        for (name, value, rows) in Vec::from_iter(weighted) {
+            self.add_rows(name, value * rows as f64, rows);
         }
     }
 
-    /// Adds `count` values of a metric of whole batches, which have this sum.
-    pub fn add_values(&mut self, name: &'static str, sum: f64, count: usize) {
+    fn add_rows(&mut self, name: &'static str, sum: f64, rows: usize) {
         let total = self.batch_metrics.entry(name).or_default();
-        *total = (total.0 + sum, total.1 + count);
+        *total = (total.0 + sum, total.1 + rows);
     }
 }
 
@@ -126,8 +130,8 @@ impl AddAssign for MetricSums {
         for (name, sum) in other.metrics {
             *self.metrics.entry(name).or_default() += sum;
         }
-        for (name, (sum, count)) in other.batch_metrics {
-            self.add_values(name, sum, count);
+        for (name, (sum, rows)) in other.batch_metrics {
+            self.add_rows(name, sum, rows);
         }
         self.examples.extend(other.examples);
     }

@@ -44,7 +44,7 @@ pub trait Objective: DynEq + Send + Sync {
     fn loss(&self, g: &mut Builder, model: ForwardPass) -> Result<Vec<Value>>;
 
     /// Metrics of the table's examples that TRL would run in one forward pass on all its devices. A
-    /// row of `metrics.jsonl` has the mean of each metric, over the passes that gave it.
+    /// row of `metrics.jsonl` has each metric's mean over the passes that gave it, weighted by their rows.
     fn batch_metrics(&self, _: &[ExampleSums]) -> Vec<(&'static str, f64)> {
         Vec::new()
     }

@@ -9,7 +9,6 @@ use super::balance::kto_advice;
 use crate::{
     config::{Backend, RematPolicy, Settings, TrainerKind},
     engine::measure_peak,
-    eval::warn_of_short_last_batch,
     load::Model,
     plan::{Chip, Plan},
     report::{RecordedSetting, RunRecord, SplitCounts, describe_devices},
@@ -54,7 +53,6 @@ impl Overview<'_> {
         log::info!("Training data: {}", data.train.counts());
         if let Some(eval) = &data.eval {
             log::info!("Held-out data: {}", eval.counts());
-            warn_of_short_last_batch(settings, eval);
         }
         if settings.ignores_label_smoothing() {
             log::warn!(

@@ -159,17 +159,34 @@ fn ktos_held_out_margin_is_of_all_rows_even_if_few_batches_have_both_labels() {
 #[test]
 fn figures_that_could_mislead_come_with_a_warning() {
     let sandbox = sandbox();
-    let settings = "max_steps=1 label_smoothing=0.1 per_device_eval_batch_size=5";
-    let uneven = "the last 1 of the 6 rows make up 50%";
+    let settings = "max_steps=1 label_smoothing=0.1";
     let trained = ft(&sandbox, &format!("dpo {SHORT_RUN} {PAIRS} {settings}"));
-    assert_has(&trained.stderr, &[uneven, "label_smoothing has no effect"]);
+    assert_has(&trained.stderr, &["label_smoothing has no effect"]);
     let against_itself = ft(&sandbox, "eval run --reference run");
-    assert_has(&against_itself.stderr, &[uneven, "its own reference model"]);
-    let even = ft(
-        &sandbox,
-        "eval run trainer=kto per_device_eval_batch_size=6",
-    );
-    assert!(!even.stderr.contains("warning"), "{}", even.stderr);
+    assert_has(&against_itself.stderr, &["its own reference model"]);
+    let plain = ft(&sandbox, "eval run trainer=kto");
+    assert!(!plain.stderr.contains("warning"), "{}", plain.stderr);
+}
+
+/// Batches of five leave the last of the six pairs alone, where TRL gives it half of the weight.
+#[test]
+fn each_held_out_pair_counts_once_at_any_batch_size() {
+    for (trainer, names) in [
+        ("dpo", ["eval_rewards/accuracies", "eval_rewards/margins"]),
+        ("reward", ["eval_accuracy", "eval_margin"]),
+    ] {
+        let sandbox = sandbox();
+        ft(&sandbox, &format!("{trainer} {SHORT_RUN} {PAIRS}"));
+        let [uneven, whole] = [5, 6]
+            .map(|size| evaluation(&sandbox, &format!("run per_device_eval_batch_size={size}")));
+        for name in names {
+            let [uneven, whole] = [&uneven, &whole].map(|it| it[name].as_f64().unwrap());
+            assert!(
+                whole != 0.0 && (uneven - whole).abs() < 1e-6,
+                "{name}: {uneven}, and not {whole}"
+            );
+        }
+    }
 }
 
 #[test]
