@@ -92,7 +92,7 @@ pub struct LogWindow {
     /// The sums for the objective's other metrics, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     metrics: BTreeMap<String, f64>,
-    /// For each metric that is taken of whole batches, the sum of its values and their number.
+    /// For each metric that is taken of whole batches, its sum over the batches' rows and their number.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub batch_metrics: BTreeMap<String, (f64, usize)>,
     /// The divisor of the metrics' sums. For SFT it is the number of targets.

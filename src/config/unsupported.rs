@@ -87,7 +87,7 @@ const fn refused(names: &'static str, unless: Allowed, remedy: &'static str) -> 
 const STREAMING: &str = "dataset_streaming streaming";
 
 pub(super) fn is_streaming(name: &str) -> bool {
-    STREAMING.split(' ').any(|known| known == name)
+    super::per_trainer::among(STREAMING, name)
 }
 
 pub(super) const REFUSED: &[Refused] = {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{flops::Flops, programs::Task, reference::ReferenceKind};
 use crate::{
-    config::{KtoLoss, Settings, TrainerKind},
+    config::{KtoLoss, Settings},
     load::Model,
     objectives::Sft,
 };
@@ -45,7 +45,7 @@ pub struct TrainerFlops {
 impl TrainerFlops {
     pub fn of(settings: &Settings, model: &Model) -> Result<Self> {
         let (objective, trainer) = (Arc::new(Sft::default()), settings.trainer);
-        let has_kl = trainer == TrainerKind::Kto && settings.kto_loss() == Some(KtoLoss::Kto);
+        let has_kl = settings.kto_loss() == Some(KtoLoss::Kto);
         let kl = || Flops::of_task(model, Task::Evaluate(objective.clone()));
         let reference = || {
             Flops::of_task(

@@ -226,7 +226,7 @@ impl Args {
     }
 }
 
-/// Whether the model is a reward model or a classifier.
+/// The model's files, if it is a reward model or a classifier.
 fn files_with_score_head(settings: &Settings) -> Result<Option<ModelFiles>> {
     let revision = settings.model_revision.as_deref();
     let files = ModelFiles::open(&settings.model_name_or_path, revision)?;

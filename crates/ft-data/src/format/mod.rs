@@ -8,6 +8,7 @@
 mod cells;
 mod ignored_columns;
 mod image_column;
+mod mapped_row;
 mod mapping;
 mod mapping_hints;
 mod pairs;

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::cells::RowCells;
 use super::ignored_columns::{self, IgnoredColumns};
 use super::image_column;
+use super::mapped_row::MappedRow;
 use super::mapping::ColumnMapping;
 use super::record::{Attachment, Record};
 use super::row_format::RowFormat;
@@ -59,16 +60,13 @@ impl RowReader {
         settings: &DataSettings,
         tokenizer: &Tokenizer,
     ) -> Result<Self> {
-        let is_metadata = first.origin.is_in_metadata_file();
-        let mut first = first.fields;
-        ignored_columns::check_not_by_column(&first)?;
-        mapping.check(&first)?;
-        let found = columns::list(&first);
-        mapping.apply(&mut first)?;
-        // A processor that failed to load counts as reading images, so that the first row with an
-        // image reports its error.
-        let reads_images = !matches!(tokenizer.processor(), Ok(None));
-        let image_columns = image_column::choose(&first, &mapping, is_metadata, reads_images)?;
+        let MappedRow {
+            fields: first,
+            found,
+            image_columns,
+            reads_images,
+            has_images,
+        } = MappedRow::new(first, &mapping, tokenizer)?;
         let is_text = |target: &&str| !image_column::NAMES.contains(target);
         let targets: Vec<_> = mapping.targets().filter(is_text).collect();
         let text_field = if targets.contains(&"text") {
@@ -77,7 +75,6 @@ impl RowReader {
             &settings.dataset_text_field
         };
         let has = |name: &str| first.keys().any(|key| cell::same_name(key, name));
-        let has_images = reads_images && image_columns.iter().any(|name| has(name));
         let fits = |format: &RowFormat| {
             let (needed, optional) = format.columns(text_field);
             needed.iter().all(|name| has(name))

@@ -7,8 +7,9 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::cells::RowCells;
-use super::ignored_columns::{self, IgnoredColumns};
+use super::ignored_columns::IgnoredColumns;
 use super::image_column;
+use super::mapped_row::MappedRow;
 use super::mapping::ColumnMapping;
 use super::pairs::{PairReader, check_has_answer, images_of, with_last_as_completion};
 use super::reader::{alpaca, integers, tokens};
@@ -75,17 +76,15 @@ impl TaskReader {
         settings: &DataSettings,
         tokenizer: &Tokenizer,
     ) -> Result<Self> {
-        let is_metadata = first.origin.is_in_metadata_file();
-        let mut first = first.fields;
-        ignored_columns::check_not_by_column(&first)?;
-        mapping.check(&first)?;
-        let found = columns::list(&first);
-        mapping.apply(&mut first)?;
-        let reads_images = !matches!(tokenizer.processor(), Ok(None));
-        let image_columns = image_column::choose(&first, &mapping, is_metadata, reads_images)?;
+        let MappedRow {
+            fields: first,
+            found,
+            image_columns,
+            reads_images,
+            has_images,
+        } = MappedRow::new(first, &mapping, tokenizer)?;
         let get = |name: &str| Some(&first[columns::find(&first, name).ok()??]);
         let has = |name: &str| first.keys().any(|key| cell::same_name(key, name));
-        let has_images = reads_images && image_columns.iter().any(|name| has(name));
         let labels = label_columns(purpose.task).iter().copied();
         let label_column = labels
             .filter(|_| !purpose.is_scoring)
