@@ -15,7 +15,7 @@ pub(super) const TRAIN: &str = "trainer model_name_or_path dataset_name dataset_
     per_device_train_batch_size gradient_accumulation_steps max_length packing \
     assistant_only_loss chat_template_path eval_strategy save_steps fsdp_parallelism";
 
-/// The common settings of `ft dpo`, `ft kto`, `ft reward` and `ft classify`, before their own.
+/// The common settings of every trainer's command, before its own.
 const ANY_TRAINER: &str = "model_name_or_path dataset_name dataset_columns output_dir use_peft \
     lora_r lora_target_modules learning_rate num_train_epochs per_device_train_batch_size \
     max_length eval_strategy test_split_size";
@@ -55,6 +55,18 @@ pub(super) fn of_trainer(trainer: TrainerKind) -> String {
         TrainerKind::Kto => "beta loss_type desirable_weight undesirable_weight sample_prompts",
         TrainerKind::Reward => "center_rewards_coefficient",
         TrainerKind::Classify => "problem_type metric_for_best_model",
+        TrainerKind::Grpo => {
+            "reward_funcs reward_model_name_or_path reward_weights num_generations \
+             max_completion_length temperature beta loss_type scale_rewards num_iterations \
+             log_completions"
+        }
+        TrainerKind::Rloo => {
+            "reward_funcs reward_model_name_or_path reward_weights num_generations \
+             max_completion_length temperature beta num_iterations log_completions"
+        }
+        TrainerKind::Distillation => {
+            "teacher_model_name_or_path max_completion_length temperature beta log_completions"
+        }
     };
     with_defaults_of(trainer, &format!("{ANY_TRAINER} {own}"))
 }

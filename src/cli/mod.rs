@@ -67,6 +67,15 @@ enum Command {
     /// Train a classifier or a regression model, from `text` and `label` columns
     #[command(after_help = help::HINT, after_long_help = help::of_trainer(TrainerKind::Classify))]
     Classify(train::Args),
+    /// Train a model on its own completions and their rewards, by group relative policy optimisation
+    #[command(after_help = help::HINT, after_long_help = help::of_trainer(TrainerKind::Grpo))]
+    Grpo(train::Args),
+    /// Train a model on its own completions and their rewards, by REINFORCE leave-one-out
+    #[command(after_help = help::HINT, after_long_help = help::of_trainer(TrainerKind::Rloo))]
+    Rloo(train::Args),
+    /// Train a model to follow a teacher on its own completions, by on-policy distillation
+    #[command(after_help = help::HINT, after_long_help = help::of_trainer(TrainerKind::Distillation))]
+    Distillation(train::Args),
     /// Evaluate a model or a run on held-out rows: its trainer's loss and metrics, and generated answers
     ///
     /// RUN is a run's output_dir, whose model is evaluated with the settings that trained it.
@@ -122,6 +131,9 @@ pub fn main() -> ExitCode {
         Command::Kto(args) => args.run(Some(TrainerKind::Kto)),
         Command::Reward(args) => args.run(Some(TrainerKind::Reward)),
         Command::Classify(args) => args.run(Some(TrainerKind::Classify)),
+        Command::Grpo(args) => args.run(Some(TrainerKind::Grpo)),
+        Command::Rloo(args) => args.run(Some(TrainerKind::Rloo)),
+        Command::Distillation(args) => args.run(Some(TrainerKind::Distillation)),
         Command::Eval(args) => args.run(),
         Command::Data(args) => args.run(),
         Command::Tokenize(args) => args.run(),

@@ -156,6 +156,7 @@ impl Settings {
         {
             warn!("dataset_name={name} is not read, because `datasets` is set beside it");
         }
+        self.warn_of_importance_level();
         self.neftune_noise_alpha.take_if(|alpha| *alpha == 0.0);
         // TRL configs may give a boolean here. It is dropped, because a run always resumes its own
         // folder.

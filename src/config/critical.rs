@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{KEYS, SaveStrategy, Settings, per_trainer::among};
+use super::{KEYS, SaveStrategy, Settings, names::among};
 
 /// The sections whose keys do not affect the result, except for those in [`WHEN_RANKED`] and
 /// [`WHEN_ANSWERS_RANK`].
@@ -20,7 +20,7 @@ const FREE_SECTIONS: [&str; 6] = [
 /// Keys that affect the result only when evaluations pick the best checkpoint or stop the run
 /// early.
 const WHEN_RANKED: &str = "eval_strategy eval_delay load_best_model_at_end early_stopping_patience \
-    early_stopping_threshold eval_packing eval_max_length";
+    early_stopping_threshold eval_packing eval_max_length num_generations_eval";
 /// Keys that affect the result only when generated answers rank the evaluations.
 const WHEN_ANSWERS_RANK: &str =
     "eval_answer_pattern eval_answer_normalization sample_max_new_tokens";
@@ -30,7 +30,7 @@ const WHEN_4_BIT: &str = "bnb_4bit_quant_type use_bnb_nested_quant";
 /// the batch size and the tokens.
 const DERIVED: &str = "max_steps num_train_epochs per_device_train_batch_size \
     gradient_accumulation_steps global_batch_size eval_packing template_date \
-    precompute_ref_log_probs";
+    precompute_ref_log_probs generation_batch_size steps_per_generation reward_timeout";
 /// Keys that say where the model and the data come from. They may change on resume if the weights
 /// and the tokens do not.
 const SOURCES: &str = "model_name_or_path model_revision dataset_name dataset_config \
@@ -117,8 +117,8 @@ impl Settings {
         let mut values = Map::new();
         for key in KEYS.iter() {
             let counts = match among(WHEN_RANKED, key.name) {
+                _ if !self.trainer.has_key(key.name) => false,
                 true => ranking.is_some(),
-                false if !self.trainer.has_key(key.name) => false,
                 false if key.name == "pad_token" => self.trainer.has_score_head(),
                 false if among(WHEN_ANSWERS_RANK, key.name) => self.ranks_by_answers(),
                 false if among(WHEN_4_BIT, key.name) => self.load_in_4bit.get(),
@@ -129,6 +129,10 @@ impl Settings {
             }
         }
         values.insert(BATCH.into(), self.batch_rows().into());
+        if self.trainer.has_rewards() {
+            let completions = self.generation_batch_size().into();
+            values.insert("generation_batch_size".into(), completions);
+        }
         if self.loss_depends_on_batches() {
             let rows = self.device_batch_size().into();
             values.insert("per_device_train_batch_size".into(), rows);

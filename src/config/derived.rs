@@ -184,6 +184,7 @@ impl Settings {
                 TrainerKind::Kto => DataTask::Unpaired,
                 TrainerKind::Reward => DataTask::Ranking,
                 TrainerKind::Classify => DataTask::Classification,
+                TrainerKind::Grpo | TrainerKind::Rloo | TrainerKind::Distillation => DataTask::LanguageModeling,
             },
             task_options: TaskOptions {
                 kl_batch_size: (self.kto_loss() == Some(KtoLoss::Kto))
@@ -192,8 +193,14 @@ impl Settings {
                 pad_token: self.pad_token.clone(),
             },
             seed: self.seed,
-            train_batch_size: (self.global_batch_size).unwrap_or(self.per_device_train_batch_size),
-            eval_batch_size: self.per_device_eval_batch_size,
+            train_batch_size: match self.trainer.samples() {
+                true => self.prompts_per_generation(),
+                false => (self.global_batch_size).unwrap_or(self.per_device_train_batch_size),
+            },
+            eval_batch_size: match self.trainer.samples() {
+                true => self.prompts_per_eval_batch(),
+                false => self.per_device_eval_batch_size,
+            },
             evaluates: self.wants_evaluation(),
             max_memory: self.max_memory,
             bundled: crate::bundled::DATA,

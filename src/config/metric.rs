@@ -46,6 +46,8 @@ choice! {
         R2 = "r2" | "eval_r2",
         /// Pearson's correlation of the predictions with the labels.
         Pearson = "pearson" | "eval_pearson",
+        /// The mean reward of the sampled completions.
+        Reward = "reward" | "eval_reward",
     }
 }
 
@@ -68,6 +70,7 @@ impl Metric {
             RewardAccuracy | RewardMargin | ChosenReward | RejectedReward | ChosenLogProb
             | RejectedLogProb | Margin => "both chosen and rejected answers",
             Loss | Perplexity | TokenAccuracy | ExactMatch => "prompts and answers",
+            Reward => "prompts that a reward function scores",
         }
     }
 
@@ -102,6 +105,8 @@ impl Metric {
                 RejectedLogProb,
             ],
             TrainerKind::Reward => &[Loss, Accuracy, Margin],
+            TrainerKind::Grpo | TrainerKind::Rloo => &[Loss, Reward],
+            TrainerKind::Distillation => &[Loss],
             TrainerKind::Classify => &[
                 Loss, Accuracy, MacroF1, MicroF1, Mse, Rmse, Mae, R2, Pearson,
             ],

@@ -1,11 +1,13 @@
 //! Turns YAML files and command-line arguments into checked [`Settings`].
 //!
-//! Every key of `trl sft`, `dpo`, `kto` and `reward` is supported with TRL's name and meaning, accepted and ignored because it
+//! Every key of TRL's training commands is supported with TRL's name and meaning, accepted and ignored because it
 //! cannot change the result, or refused. `settings.rs` and `ft-data` declare the supported keys,
 //! `distributed` translates those of accelerate, DeepSpeed and FSDP, and `unsupported.rs` lists the others.
 
 mod args;
+mod arguments;
 mod check;
+mod choices;
 mod critical;
 mod derived;
 mod device;
@@ -13,6 +15,8 @@ mod distributed;
 mod extends;
 mod mesh;
 mod metric;
+mod names;
+mod on_policy;
 mod optimizer;
 mod overrides;
 mod paths;
@@ -31,6 +35,10 @@ mod unsupported;
 
 use std::sync::LazyLock;
 
+pub use arguments::{Arguments, Bounds, Teachers};
+pub use choices::{
+    Dtype, FourBitType, Interval, Normalization, Optim, RematPolicy, SaveStrategy, Undecayed,
+};
 pub use critical::CriticalSettings;
 pub use derived::RunPosition;
 pub use ft_config::key::Description;
@@ -41,23 +49,25 @@ pub use ft_data::{
 };
 pub use ft_runtime::device::BackendKind as Backend;
 pub use metric::Metric;
+pub use on_policy::TeacherSource;
 pub(crate) use optimizer::optimizer_step;
 pub use overrides::Overrides;
 pub use preset::Preset;
 pub use recipe::Recipe;
 pub(crate) use reference_slot::REFERENCE_SUFFIX;
-pub use settings::{
-    Dtype, FourBitType, Interval, Normalization, Optim, RematPolicy, SaveStrategy, Settings,
-    Undecayed, UnscaledBatch,
-};
+pub use settings::{Settings, UnscaledBatch};
 pub use sources::Sources;
-pub use trainer::{DpoLoss, FDivergence, KtoLoss, LoraTask, TrainerKind};
+pub use trainer::{
+    Aggregation, DpoLoss, FDivergence, GrpoLoss, ImportanceLevel, KtoLoss, LoraTask, RewardScaling,
+    TrainerKind,
+};
 
 /// Every supported key, in the order in which they are printed: the data keys follow the model
 /// keys.
 static KEYS: LazyLock<Vec<Key<Settings>>> = LazyLock::new(|| {
     let mut keys = Settings::keys();
-    let after_model = keys.partition_point(|key| matches!(key.section, "Trainer" | "Model"));
+    let after_model =
+        (keys.iter().rposition(|key| key.section == "Model")).map_or(0, |last| last + 1);
     keys.splice(after_model..after_model, DataSettings::keys());
     keys
 });

@@ -4,20 +4,23 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::Settings;
-use super::trainer::TrainerKind::{self, Classify, Dpo, Kto, Reward, Sft};
-use super::trainer::{DpoLoss, FDivergence, KtoLoss, LoraTask};
-use ft_config::key::Key;
+use super::names::among;
+use super::trainer::TrainerKind::{self, Classify, Distillation, Dpo, Grpo, Kto, Reward, Rloo, Sft};
+use super::trainer::{DpoLoss, FDivergence, GrpoLoss, KtoLoss, LoraTask};
+use ft_config::key::{Key, POSITIVE, UP_TO_ONE};
 use ft_config::value::{Names, SettingValue, is_none};
 use ft_data::Sampling;
 
 /// The keys that only some trainers have. Any value is refused for the others, because it shows
 /// that a config was written for another trainer.
 const OWN_KEYS: &[(&str, &[TrainerKind])] = &[
-    ("loss_type", &[Sft, Dpo, Kto]),
-    ("disable_dropout", &[Dpo, Kto, Reward, Classify]),
+    ("loss_type", &[Sft, Dpo, Kto, Grpo]),
+    ("disable_dropout", &[Dpo, Kto, Reward, Classify, Grpo, Rloo, Distillation]),
+    ("beta", &[Dpo, Kto, Grpo, Rloo, Distillation]),
+    ("precompute_ref_log_probs", &[Dpo, Kto]),
     (
-        "beta precompute_ref_log_probs sync_ref_model ref_model_mixup_alpha ref_model_sync_steps",
-        &[Dpo, Kto],
+        "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps",
+        &[Dpo, Kto, Grpo, Rloo],
     ),
     (
         "loss_weights label_smoothing f_divergence_type f_alpha_divergence_coef ld_alpha \
@@ -27,6 +30,30 @@ const OWN_KEYS: &[(&str, &[TrainerKind])] = &[
     ("desirable_weight undesirable_weight", &[Kto]),
     ("center_rewards_coefficient", &[Reward]),
     ("problem_type", &[Classify]),
+    (
+        "max_completion_length temperature top_p top_k min_p repetition_penalty \
+         chat_template_kwargs log_completions num_completions_to_print log_unique_prompts",
+        &[Grpo, Rloo, Distillation],
+    ),
+    (
+        "num_generations num_generations_eval generation_batch_size steps_per_generation \
+         reward_funcs reward_model_name_or_path reward_weights reward_timeout num_iterations \
+         epsilon epsilon_high mask_truncated_completions",
+        &[Grpo, Rloo],
+    ),
+    (
+        "scale_rewards multi_objective_aggregation delta importance_sampling_level \
+         use_bias_correction_kl off_policy_mask_threshold top_entropy_quantile entropy_coef \
+         use_adaptive_entropy entropy_target entropy_coef_delta entropy_coef_min entropy_coef_max \
+         sapo_temperature_pos sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg \
+         vespo_lambda_neg",
+        &[Grpo],
+    ),
+    ("normalize_advantages reward_clip_range", &[Rloo]),
+    (
+        "teacher_model_name_or_path teacher_model_revision teacher_model_init_kwargs",
+        &[Distillation],
+    ),
 ];
 
 /// The features that only some trainers have, with the reason. The others accept them turned off.
@@ -43,7 +70,7 @@ const FEATURES: &[(&str, &[TrainerKind], &str)] = &[
     ),
     (
         "sample_prompts",
-        &[Sft, Dpo, Kto],
+        &[Sft, Dpo, Kto, Grpo, Rloo, Distillation],
         "A model with a score head generates no text",
     ),
 ];
@@ -54,11 +81,6 @@ const NOT_INHERITED: &str = "loss_type lora_task_type metric_for_best_model pack
 
 /// The values of `loss_type` for SFT, which both mean cross-entropy.
 const SFT_LOSSES: &[&str] = &["nll", "chunked_nll"];
-
-/// Whether `name` is one of the space-separated `names`.
-pub(super) fn among(names: &str, name: &str) -> bool {
-    names.split_whitespace().any(|known| known == name)
-}
 
 fn either(trainers: &[TrainerKind]) -> String {
     let names = Vec::from_iter(trainers.iter().map(|it| format!("trainer={it}")));
@@ -101,7 +123,8 @@ impl TrainerKind {
             Sft => SFT_LOSSES,
             Dpo => DpoLoss::CHOICES,
             Kto => KtoLoss::CHOICES,
-            Reward | Classify => &[],
+            Grpo => GrpoLoss::CHOICES,
+            Reward | Classify | Rloo | Distillation => &[],
         }
     }
 }
@@ -120,10 +143,17 @@ impl Settings {
         };
         match trainer {
             Sft => {}
-            Dpo | Kto => settings.learning_rate = 1e-6,
+            Dpo | Kto | Grpo | Rloo | Distillation => settings.learning_rate = 1e-6,
             Reward => settings.learning_rate = 1e-4,
             Classify => settings.learning_rate = 5e-5,
         }
+        match trainer {
+            Grpo => settings.beta = 0.0,
+            Rloo => (settings.beta, settings.num_generations) = (0.05, 2),
+            Distillation => (settings.beta, settings.num_generations) = (1.0, 1),
+            Sft | Dpo | Kto | Reward | Classify => {}
+        }
+        settings.data.shuffle_dataset = trainer.samples();
         if trainer == Kto {
             settings.data.train_sampling_strategy = Sampling::Sequential;
         }
@@ -145,7 +175,7 @@ impl Settings {
             );
         }
         // TRL's configs leave these null to mean the default.
-        if is_unset && (!trainer.has_key(name) || among("loss_type lora_task_type", name)) {
+        if is_unset && (!trainer.has_key(name) || among("loss_type lora_task_type top_k", name)) {
             return Ok(());
         }
         (key.set)(self, value)?;
@@ -159,6 +189,8 @@ impl Settings {
         }
         match name {
             "loss_type" => self.check_loss_names()?,
+            "beta" if trainer.has_reference() => POSITIVE.check(&self.beta.write())?,
+            "beta" if trainer == Distillation => UP_TO_ONE.check(&self.beta.write())?,
             // With CAUSAL_LM, PEFT would neither train the new score head nor save it.
             "lora_task_type" if trainer.has_score_head() => {
                 self.lora_task_type = LoraTask::SequenceClassification;
@@ -176,7 +208,8 @@ impl Settings {
     /// Sets TRL's `dataset_streaming`. All that it changes of the result is that no sampler shuffles the
     /// rows. SFT refuses it, since there it usually stands for a corpus that is too large to download.
     pub(super) fn set_streaming(&mut self, value: &Value) -> Result<()> {
-        if !is_none(value) && bool::parse(value)? {
+        // The trainers that sample shuffle a stream too, if `shuffle_dataset` is set.
+        if !is_none(value) && bool::parse(value)? && !self.trainer.samples() {
             self.data.train_sampling_strategy = Sampling::Sequential;
         }
         Ok(())
@@ -224,7 +257,10 @@ impl Settings {
     pub(super) fn loss_depends_on_batches(&self) -> bool {
         use DpoLoss::{Aot, AotUnpaired};
         let relates = |(loss, _)| matches!(loss, Aot | AotUnpaired | DpoLoss::Sft);
-        self.kto_loss() == Some(KtoLoss::Kto) || self.dpo_losses().into_iter().any(relates)
+        self.kto_loss() == Some(KtoLoss::Kto)
+            || self.grpo_loss() == Some(GrpoLoss::Bnpo)
+            || self.top_entropy_quantile < 1.0
+            || self.dpo_losses().into_iter().any(relates)
     }
 
     /// Whether `label_smoothing` is set, and none of the losses reads it.
@@ -244,6 +280,7 @@ impl Settings {
         match self.trainer {
             Dpo => self.check_dpo(),
             Kto => self.check_kto(),
+            Grpo | Rloo | Distillation => self.check_on_policy(),
             Sft | Reward | Classify => Ok(()),
         }
     }

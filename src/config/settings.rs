@@ -5,15 +5,19 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use serde_json::{Map, Value};
 
+use super::arguments::{Arguments, Bounds, Teachers};
+use super::choices::{
+    Dtype, FourBitType, Interval, Normalization, Optim, RematPolicy, SaveStrategy, Undecayed,
+};
 use super::metric::Metric;
 use super::overrides::Overrides;
-use super::trainer::{FDivergence, LoraTask, TrainerKind};
+use super::trainer::{Aggregation, FDivergence, ImportanceLevel, LoraTask, RewardScaling, TrainerKind};
 use ft_config::{
     key::{
         BELOW_ONE, COUNT, COUNT_OR_SHARE, COUNT_OR_UNSET, NOT_NEGATIVE, POSITIVE, SINGLE,
         UP_TO_ONE, keys,
     },
-    value::{Names, OrDefault, choice},
+    value::{Names, OrDefault},
 };
 use ft_data::{DataSettings, ProblemType};
 use ft_runtime::device::BackendKind as Backend;
@@ -22,14 +26,14 @@ keys! {
     /// Everything that decides a run, under TRL's names. [`Sources`](super::Sources) makes and checks one.
     pub struct Settings {
         "Trainer" {
-            /// What to optimise: `sft`, `dpo`, `kto`, `reward` or `classify`. The commands `ft dpo` and so on set it. Some defaults depend on it.
+            /// What to optimise: `sft`, `dpo`, `kto`, `reward`, `classify`, `grpo`, `rloo` or `distillation`. The commands `ft dpo` and so on set it. Some defaults depend on it.
             trainer: TrainerKind = TrainerKind::Sft;
-            /// The loss. For SFT it is `nll`. DPO takes one or more of TRL's loss types, such as `ipo` or `[sigmoid, sft]`, and KTO takes `kto` or `apo_zero_unpaired`.
+            /// The loss. For SFT it is `nll`. DPO takes one or more of TRL's loss types, such as `ipo` or `[sigmoid, sft]`, KTO takes `kto` or `apo_zero_unpaired`, and GRPO takes `dapo`, `grpo`, `dr_grpo`, `bnpo`, `cispo`, `sapo`, `luspo` or `vespo`.
             loss_type: Names = Names(vec!["nll".into()]);
             /// The weight of each loss in `loss_type`. Unset, each is 1.
             loss_weights: Vec<f64> = Vec::new();
-            /// The scale of the implicit rewards. A higher value keeps the model nearer to the reference model.
-            beta: f64 = 0.1, POSITIVE;
+            /// A higher value keeps the model nearer to the reference model: it scales the implicit rewards in DPO and KTO, and the KL penalty in GRPO and RLOO. In distillation it picks the divergence, from forward KL at 0 through Jensen-Shannon to reverse KL at 1.
+            beta: f64 = 0.1, NOT_NEGATIVE;
             /// The probability that a pair's label is wrong, for the losses `robust`, `udpo`, `exo_pair`, `aot` and `aot_unpaired`.
             label_smoothing: f64 = 0.0, BELOW_ONE;
             /// The divergence from the reference model: `reverse_kl`, `forward_kl`, `js_divergence` or `alpha_divergence`.
@@ -62,6 +66,98 @@ keys! {
             disable_dropout: bool = false;
             /// The padding token that a reward model or a classifier is saved with. It scores the last token that is not this one. Unset, it is the model's. No batch is padded.
             pad_token: Option<String> = None;
+        }
+        "Sampling completions" {
+            /// The completions that are sampled for each prompt, and compared with each other.
+            num_generations: usize = 8, COUNT;
+            /// The most tokens in a completion. With `null`, the model's context is the limit.
+            max_completion_length: Option<usize> = Some(512), COUNT;
+            /// The completions that are sampled at once, over all devices. Unset, `steps_per_generation` decides.
+            generation_batch_size: Option<usize> = None, COUNT;
+            /// The batches that are sampled at once. Unset, it is `gradient_accumulation_steps`, so each step samples its own.
+            steps_per_generation: Option<usize> = None, COUNT;
+            /// The logits are divided by this, both in sampling and in the loss.
+            temperature: f64 = 1.0, POSITIVE;
+            /// Sample from the likeliest tokens whose probabilities add up to this.
+            top_p: f64 = 1.0, UP_TO_ONE;
+            /// Sample from this many of the likeliest tokens. At 0, from all.
+            top_k: usize = 0;
+            /// Leave out the tokens that are less likely than this fraction of the likeliest.
+            min_p: Option<f64> = None, UP_TO_ONE;
+            /// Above 1, tokens that are already in the prompt or the completion are sampled less often.
+            repetition_penalty: f64 = 1.0, POSITIVE;
+            /// Variables for the chat template, such as `{enable_thinking: false}`.
+            chat_template_kwargs: Arguments = Arguments::default();
+        }
+        "Rewards" {
+            /// The reward functions: built-in names, or Python functions as `module.function`.
+            reward_funcs: Vec<String> = Vec::new();
+            /// A reward model, whose score comes before those of `reward_funcs`.
+            reward_model_name_or_path: Option<String> = None;
+            /// The weight of each reward, with the reward model's first. Unset, each is 1.
+            reward_weights: Vec<f64> = Vec::new();
+            /// Seconds that a Python reward function may take for one batch before the run stops.
+            reward_timeout: f64 = 600.0, POSITIVE;
+            /// What advantages are divided by: the standard deviation of the rewards in the `group` or in the `batch`, or `none`.
+            scale_rewards: RewardScaling = RewardScaling::Group;
+            /// How several rewards combine: `sum_then_normalize`, or `normalize_then_sum` (GDPO), which first normalises each in its group.
+            multi_objective_aggregation: Aggregation = Aggregation::SumThenNormalize;
+            /// Normalise the advantages of each generation batch to a mean of 0 and a standard deviation of 1.
+            normalize_advantages: bool = false;
+            /// The lowest and the highest reward, such as `[-1, 1]`. Rewards outside them are clipped.
+            reward_clip_range: Option<Bounds> = None;
+        }
+        "Policy loss" {
+            /// How many times each generation batch is trained on.
+            num_iterations: usize = 1, COUNT;
+            /// The probability ratio is clipped to 1 − `epsilon` from below.
+            epsilon: f64 = 0.2, NOT_NEGATIVE;
+            /// The ratio is clipped to 1 + `epsilon_high` from above. Unset, it is `epsilon`. For `cispo` it is the cap on the ratio itself, and 5 if unset.
+            epsilon_high: Option<f64> = None, NOT_NEGATIVE;
+            /// A cap on the ratio that also holds where the advantage is negative.
+            delta: Option<f64> = None, POSITIVE;
+            /// Whether each `token` has its own probability ratio, or each `sequence` has one (GSPO).
+            importance_sampling_level: ImportanceLevel = ImportanceLevel::Token;
+            /// Leave the completions that reach `max_completion_length` out of the loss.
+            mask_truncated_completions: bool = false;
+            /// Multiply the KL penalty by the probability ratio, which makes its gradient unbiased.
+            use_bias_correction_kl: bool = true;
+            /// Leave out a completion with a negative advantage once its mean KL divergence from the model that sampled it is above this.
+            off_policy_mask_threshold: Option<f64> = None;
+            /// Train only on this fraction of a batch's tokens, those with the highest entropy.
+            top_entropy_quantile: f64 = 1.0, UP_TO_ONE;
+            /// The weight of a bonus for the mean entropy of a token.
+            entropy_coef: f64 = 0.0;
+            /// Apply the bonus only while the entropy is at or below `entropy_target`, and adjust its weight at each step.
+            use_adaptive_entropy: bool = false;
+            /// With `use_adaptive_entropy`, the entropy to keep, in nats.
+            entropy_target: f64 = 0.2;
+            /// With `use_adaptive_entropy`, how much the weight changes in a step.
+            entropy_coef_delta: f64 = 0.005, NOT_NEGATIVE;
+            /// With `use_adaptive_entropy`, the lowest weight.
+            entropy_coef_min: f64 = 0.0;
+            /// With `use_adaptive_entropy`, the highest weight.
+            entropy_coef_max: f64 = 1.0;
+            /// The temperature of the `sapo` loss's gate where the advantage is positive.
+            sapo_temperature_pos: f64 = 1.0, POSITIVE;
+            /// The temperature of the `sapo` loss's gate elsewhere.
+            sapo_temperature_neg: f64 = 1.05, POSITIVE;
+            /// The exponent of the `vespo` loss's weight where the advantage is not negative.
+            vespo_k_pos: f64 = 2.0;
+            /// The decay rate of the `vespo` loss's weight where the advantage is not negative.
+            vespo_lambda_pos: f64 = 3.0;
+            /// The exponent of the `vespo` loss's weight where the advantage is negative.
+            vespo_k_neg: f64 = 3.0;
+            /// The decay rate of the `vespo` loss's weight where the advantage is negative.
+            vespo_lambda_neg: f64 = 2.0;
+        }
+        "Teacher" {
+            /// The model to learn from, which must have the same vocabulary: a Hub id, a folder or an adapter.
+            teacher_model_name_or_path: Option<Teachers> = None;
+            /// The teacher's branch, tag or commit on the Hub.
+            teacher_model_revision: Option<String> = None;
+            /// The teacher's `dtype` or `revision`, as in `{dtype: bfloat16}`.
+            teacher_model_init_kwargs: Arguments = Arguments::default();
         }
         "Model" {
             /// The model to train: a Hub id, a folder, a PEFT adapter to continue training, or `scratch:SHAPE` for random weights.
@@ -156,7 +252,7 @@ keys! {
             neftune_noise_alpha: Option<f64> = None, NOT_NEGATIVE;
         }
         "Batch and length" {
-            /// Rows in a batch, on each device.
+            /// Rows in a batch, on each device. The trainers that sample count completions.
             per_device_train_batch_size: usize = 8, COUNT;
             /// Batches in one step of the optimiser.
             gradient_accumulation_steps: usize = 1, COUNT;
@@ -180,6 +276,8 @@ keys! {
             eval_on_start: bool = false;
             /// Rows in an evaluation batch, on each device. For SFT it is only the multiple to which `dataloader_drop_last` rounds the split. The other trainers average their metrics over such batches, as TRL does.
             per_device_eval_batch_size: usize = 8, COUNT;
+            /// The completions that are sampled for each held-out prompt. Unset, `num_generations`.
+            num_generations_eval: Option<usize> = None, COUNT;
             /// Before and after training, generate the held-out completions and print the fraction that match exactly.
             eval_exact_match: bool = false;
             /// A regular expression for the part of an answer that must match: the first group of its last match. For GSM8K, `'#### (.+)'`.
@@ -204,6 +302,12 @@ keys! {
             logging_first_step: bool = false;
             /// TensorBoard events are written unless this is `none`. No other tracker is supported.
             report_to: Vec<String> = vec!["tensorboard".into()];
+            /// Whenever metrics are logged, print the newest completions, and save them as a Parquet file in the run's `completions` folder.
+            log_completions: bool = false;
+            /// With `log_completions`, how many to print. Unset, all. The file always has all.
+            num_completions_to_print: Option<usize> = None;
+            /// With `log_completions`, print only one completion of each prompt.
+            log_unique_prompts: bool = false;
         }
         "Checkpoints" {
             /// When to save: `no`, `steps`, `epoch`, or `best` (whenever the evaluation improves).
@@ -301,125 +405,3 @@ keys! {
 /// The rows in one device's training and evaluation batches, from before the batch sizes were scaled to the whole job.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UnscaledBatch(pub(super) Option<usize>, pub(super) Option<usize>);
-
-impl RematPolicy {
-    /// Whether each FFN runs on a chunk of the tokens at a time.
-    pub(crate) fn chunks_ffn(self) -> bool {
-        matches!(self, Self::Chunked | Self::Nested | Self::Offloaded)
-    }
-}
-
-/// Why half precision is refused, wherever it is asked for.
-pub(super) const FP16: &str = "is refused, since models such as Gemma overflow fp16";
-
-choice! {
-    /// The dtype in which weights are stored.
-    pub enum Dtype {
-        /// 16 bits, with f32's range.
-        Bfloat16 = "bfloat16" | "bf16" | "torch.bfloat16",
-        /// 32 bits.
-        Float32 = "float32" | "fp32" | "f32" | "torch.float32",
-    }
-    refused "float16" | "fp16" | "f16" | "half" | "torch.float16" => FP16;
-}
-
-choice! {
-    /// What a block keeps for the backward pass beside its input, by MaxText's names.
-    pub enum RematPolicy {
-        /// Every activation is kept, so nothing is recomputed.
-        None = "none",
-        /// The output of every projection is kept.
-        Minimal = "minimal",
-        /// The queries, keys and values are kept.
-        SaveQkvProj = "save_qkv_proj",
-        /// The queries, keys and values are kept in host memory.
-        QkvProjOffloaded = "qkv_proj_offloaded",
-        /// Only the block's input is kept, so the whole block is recomputed.
-        Full = "full",
-        /// As `Full`, with each MLP run on a chunk of the tokens at a time.
-        Chunked = "chunked",
-        /// As `Chunked`, but only some blocks keep their input, and the others' are recomputed too.
-        Nested = "nested",
-        /// As `Chunked`, with the blocks' inputs kept in host memory.
-        Offloaded = "offloaded",
-    }
-}
-
-choice! {
-    /// The rule that updates the weights.
-    pub enum Optim {
-        /// AdamW with f32 moments.
-        AdamW = "adamw_torch_fused" | "adamw_torch" | "adamw_torch_xla" | "adamw_apex_fused" | "paged_adamw_32bit",
-        /// AdamW with 8-bit moments.
-        AdamW8bit = "adamw_8bit" | "adamw_bnb_8bit" | "paged_adamw_8bit" | "adamw_torch_8bit",
-        /// Muon for the layers' matrices, and AdamW for the rest.
-        Muon = "muon",
-    }
-    refused "adafactor" | "adagrad" | "sgd" | "rmsprop" | "lion_8bit" | "lion_32bit" | "adamw_torch_4bit" => "is not supported: use adamw_torch_fused, adamw_8bit or muon";
-}
-
-choice! {
-    /// One of bitsandbytes' 4-bit types.
-    pub enum FourBitType {
-        /// NormalFloat, whose values suit normally distributed weights.
-        Nf4 = "nf4",
-        /// Floats with two exponent bits.
-        Fp4 = "fp4",
-    }
-}
-
-choice! {
-    /// A kind of parameter that can be exempt from weight decay.
-    pub enum Undecayed {
-        /// Biases.
-        Bias = "bias" | "biases",
-        /// The scales of norms.
-        Norm = "norm" | "norms",
-        /// Embeddings, and so also a head that is tied to one.
-        Embedding = "embedding" | "embeddings",
-    }
-}
-
-choice! {
-    /// When something recurs during a run.
-    pub enum Interval {
-        /// Not at all.
-        Never = "no",
-        /// Every so many steps.
-        Steps = "steps",
-        /// At the end of each epoch.
-        Epoch = "epoch",
-    }
-}
-
-choice! {
-    /// When checkpoints are asked for.
-    pub enum SaveStrategy {
-        /// Not at all.
-        Never = "no",
-        /// Every `save_steps`.
-        Steps = "steps",
-        /// At the end of each epoch.
-        Epoch = "epoch",
-        /// Whenever the evaluation improves.
-        Best = "best",
-    }
-}
-
-choice! {
-    /// What is ignored when a generated answer is compared with the expected one.
-    pub enum Normalization {
-        /// Nothing.
-        None = "none",
-        /// White space at both ends.
-        Strip = "strip",
-        /// That, and the kind and amount of white space between words.
-        Whitespace = "whitespace",
-        /// That, and case.
-        Case = "case",
-        /// That, ASCII punctuation and English articles, as in SQuAD's evaluation.
-        Squad = "squad",
-        /// All but the values of the numbers. An answer with no number is compared as under `Case`.
-        Numeric = "numeric",
-    }
-}

@@ -16,7 +16,8 @@ use ft_config::value::is_none;
 use ft_config::yaml;
 
 /// Pairs of keys that set the same thing. Giving either one discards both from earlier sources.
-const ALTERNATIVES: [[&str; 2]; 5] = [
+const ALTERNATIVES: [[&str; 2]; 6] = [
+    ["generation_batch_size", "steps_per_generation"],
     ["nproc_per_node", "num_processes"],
     ["global_batch_size", "per_device_train_batch_size"],
     ["warmup_steps", "warmup_ratio"],
@@ -343,7 +344,7 @@ impl SourceEntry {
             // TRL's own default for this path is null.
             Some(_) if name == "output_dir" && value.is_null() => Ok(()),
             Some(key) => settings.set_for_trainer(key, value),
-            None if unsupported::is_streaming(name) && settings.trainer.reads_preferences() => {
+            None if unsupported::is_streaming(name) && (settings.trainer.reads_preferences() || settings.trainer.samples()) => {
                 settings.set_streaming(value)
             }
             None if is_known(name) => unsupported::check(name, value),

@@ -17,26 +17,45 @@ choice! {
         Reward = "reward",
         /// A sequence classifier, or a regression model.
         Classify = "classify",
+        /// Group relative policy optimisation, on sampled completions and their rewards.
+        Grpo = "grpo",
+        /// REINFORCE with a leave-one-out baseline, on sampled completions and their rewards.
+        Rloo = "rloo",
+        /// On-policy distillation: a teacher's distribution is learned on the model's own completions.
+        Distillation = "distillation",
     }
-    refused "grpo" | "rloo" | "distillation" | "ppo" | "orpo" | "cpo" => "is not supported";
+    refused "ppo" | "orpo" | "cpo" => "is not supported";
 }
 
 impl TrainerKind {
     /// Every trainer.
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 8] = [
         Self::Sft,
         Self::Dpo,
         Self::Kto,
         Self::Reward,
         Self::Classify,
+        Self::Grpo,
+        Self::Rloo,
+        Self::Distillation,
     ];
+
+    /// Whether the model trains on completions that it samples itself.
+    pub fn samples(self) -> bool {
+        matches!(self, Self::Grpo | Self::Rloo | Self::Distillation)
+    }
+
+    /// Whether reward functions score the sampled completions.
+    pub fn has_rewards(self) -> bool {
+        matches!(self, Self::Grpo | Self::Rloo)
+    }
 
     /// Whether the model has a score head in place of its LM head, and so generates no text.
     pub fn has_score_head(self) -> bool {
         matches!(self, Self::Reward | Self::Classify)
     }
 
-    /// Whether the loss compares the model with a reference model.
+    /// Whether the loss compares the model with a reference model on the data's own answers.
     pub fn has_reference(self) -> bool {
         matches!(self, Self::Dpo | Self::Kto)
     }
@@ -87,6 +106,60 @@ choice! {
         Kto = "kto",
         /// The unpaired form of anchored preference optimisation, which has no KL term.
         ApoZeroUnpaired = "apo_zero_unpaired",
+    }
+}
+
+choice! {
+    /// The loss that `loss_type` names for GRPO.
+    pub enum GrpoLoss {
+        /// The clipped loss, averaged over all the tokens of a step.
+        Dapo = "dapo",
+        /// The clipped loss, averaged over each completion's tokens and then over completions.
+        Grpo = "grpo",
+        /// The clipped loss, with each completion's sum divided by `max_completion_length`.
+        DrGrpo = "dr_grpo",
+        /// The clipped loss, averaged over the tokens of one device's batch.
+        Bnpo = "bnpo",
+        /// The policy gradient, weighted by a capped ratio that has no gradient itself.
+        Cispo = "cispo",
+        /// A smooth gate on the ratio in place of the clip.
+        Sapo = "sapo",
+        /// The clipped loss, summed over each completion's tokens.
+        Luspo = "luspo",
+        /// The policy gradient, weighted by a gamma-shaped function of each completion's ratio.
+        Vespo = "vespo",
+    }
+}
+
+choice! {
+    /// The standard deviation by which GRPO divides its advantages.
+    pub enum RewardScaling {
+        /// That of the rewards of one prompt's completions.
+        Group = "group" | "true",
+        /// That of all the rewards of a generation batch.
+        Batch = "batch",
+        /// Advantages are not scaled.
+        None = "none" | "false",
+    }
+}
+
+choice! {
+    /// How GRPO combines several rewards.
+    pub enum Aggregation {
+        /// The weighted sum is normalised.
+        SumThenNormalize = "sum_then_normalize",
+        /// Each reward is normalised in its group, and their weighted sum over the batch.
+        NormalizeThenSum = "normalize_then_sum",
+    }
+}
+
+choice! {
+    /// What has a probability ratio of its own in GRPO's loss.
+    pub enum ImportanceLevel {
+        /// Each token.
+        Token = "token",
+        /// Each completion, whose ratio is the geometric mean of its tokens'.
+        Sequence = "sequence",
     }
 }
 

@@ -111,14 +111,14 @@ const ADVICE: &[(&str, &str)] = &[
     ),
     (
         "stage rl",
-        "set `trainer` to sft, dpo, kto, reward or classify",
+        "set `trainer` to sft, dpo, kto, reward, classify, grpo, rloo or distillation",
     ),
     (
         "rpo_alpha pref_ftx",
         "mix in the loss `sft`, as in loss_type=[sigmoid,sft] loss_weights=[1,0.5]",
     ),
     (
-        "max_prompt_length max_completion_length",
+        "max_prompt_length",
         "TRL too has dropped it; `max_length` limits a prompt and its answer together",
     ),
     (
@@ -234,7 +234,7 @@ mod tests {
             ("finetuning_type", "use_peft=true"),
             ("val_set_size", "`test_split_size`"),
             ("relora_steps", "lists the settings"),
-            ("temperature", "lists the settings"),
+            ("typical_p", "lists the settings"),
         ] {
             assert!(explain(name).contains(expected), "{}", explain(name));
         }

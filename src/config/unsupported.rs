@@ -3,6 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
+use super::names::among;
 use ft_config::value::{SettingValue, is_none, mapping};
 
 /// TRL's keys that cannot change the result here, grouped by reason. Any value is accepted and
@@ -25,7 +26,7 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
     (
         "Logs and trackers",
         "debug disable_tqdm include_num_input_tokens_seen log_level log_level_replica \
-         log_on_each_node logging_nan_inf_filter project run_name skip_memory_metrics \
+         log_multimodal log_on_each_node logging_nan_inf_filter project run_name skip_memory_metrics \
          trackio_bucket_id trackio_space_id trackio_static_space_id",
     ),
     (
@@ -54,6 +55,17 @@ pub(super) const HARMLESS: &[(&str, &str)] = &[
     (
         "The reference model's batches, which the engine fits to memory",
         "precompute_ref_batch_size",
+    ),
+    (
+        "vLLM and transformers' ways to generate, since the model that trains also samples",
+        "cache_implementation cast_lm_head_to_fp32 ds3_gather_for_generation \
+         transformers_continuous_batching_config use_transformers_continuous_batching \
+         use_transformers_paged use_vllm vllm_enable_sleep_mode vllm_gpu_memory_utilization \
+         vllm_group_port vllm_importance_sampling_cap vllm_importance_sampling_clip_max \
+         vllm_importance_sampling_clip_min vllm_importance_sampling_correction \
+         vllm_importance_sampling_mode vllm_max_model_length vllm_mode vllm_model_impl \
+         vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout \
+         vllm_tensor_parallel_size",
     ),
     ("Not read by TRL's commands", "do_eval do_predict do_train"),
 ];
@@ -87,7 +99,7 @@ const fn refused(names: &'static str, unless: Allowed, remedy: &'static str) -> 
 const STREAMING: &str = "dataset_streaming streaming";
 
 pub(super) fn is_streaming(name: &str) -> bool {
-    super::per_trainer::among(STREAMING, name)
+    among(STREAMING, name)
 }
 
 pub(super) const REFUSED: &[Refused] = {
@@ -132,6 +144,21 @@ pub(super) const REFUSED: &[Refused] = {
             "dataset_kwargs",
             Without(&["skip_prepare_dataset"]),
             "Rows with `input_ids` are recognised without `skip_prepare_dataset`",
+        ),
+        refused(
+            "max_tool_calling_iterations",
+            Off,
+            "A completion is one turn, and no tool or environment is run",
+        ),
+        refused(
+            "vllm_structured_outputs_regex",
+            Off,
+            "Sampling is not constrained to a pattern, but a reward can ask for one",
+        ),
+        refused(
+            "log_completions_hub_repo",
+            Off,
+            "`log_completions` saves the completions in the run's folder",
         ),
         refused(
             "nnodes num_machines",
@@ -224,11 +251,21 @@ pub(super) const TRANSLATED: [&str; 5] = [
 ];
 
 /// TRL's keys that set other keys, as [`expand_alias`] works out.
-pub(super) const ALIASES: [&str; 3] = [
+pub(super) const ALIASES: [&str; 4] = [
     "activation_checkpointing",
+    "generation_kwargs",
     "load_in_8bit",
     "model_init_kwargs",
 ];
+
+/// Whether an argument of transformers' `from_pretrained` leaves the model's values as they are.
+pub(super) fn is_harmless_loading_argument(name: &str) -> bool {
+    among(
+        "attn_implementation device_map low_cpu_mem_usage trust_remote_code use_cache use_kernels \
+         use_safetensors",
+        name,
+    )
+}
 
 /// The keys and values that one of the [`ALIASES`] stands for.
 pub(super) fn expand_alias(name: &str, value: Value) -> Result<Vec<(&'static str, Value)>> {
@@ -238,18 +275,27 @@ pub(super) fn expand_alias(name: &str, value: Value) -> Result<Vec<(&'static str
     } else if name == "load_in_8bit" {
         // TRL's configs often spell out the default, which must not undo `int8=true`.
         meant.extend(bool::parse(&value)?.then_some(("int8", value)));
+    } else if name == "generation_kwargs" {
+        for (argument, value) in mapping(&value)? {
+            match argument.as_str() {
+                "temperature" => meant.push(("temperature", value)),
+                "top_p" => meant.push(("top_p", value)),
+                "top_k" => meant.push(("top_k", value)),
+                "min_p" => meant.push(("min_p", value)),
+                "repetition_penalty" => meant.push(("repetition_penalty", value)),
+                "max_new_tokens" | "max_tokens" => meant.push(("max_completion_length", value)),
+                "cache_implementation" | "disable_compile" | "pad_token_id" | "use_cache" => {}
+                "do_sample" if !is_off(&value) => {}
+                _ if is_none(&value) => {}
+                _ => bail!("`{argument}` is not supported: remove it"),
+            }
+        }
     } else {
         for (argument, value) in mapping(&value)? {
             match argument.as_str() {
                 "dtype" | "torch_dtype" => meant.push(("dtype", value)),
                 "revision" => meant.push(("model_revision", value)),
-                "attn_implementation"
-                | "device_map"
-                | "low_cpu_mem_usage"
-                | "trust_remote_code"
-                | "use_cache"
-                | "use_kernels"
-                | "use_safetensors" => {}
+                name if is_harmless_loading_argument(name) => {}
                 _ if is_none(&value) => {}
                 _ => bail!("`{argument}` is not supported: remove it"),
             }

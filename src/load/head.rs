@@ -37,7 +37,7 @@ impl HeadChoice {
         match trainer {
             TrainerKind::Reward => Some(1),
             TrainerKind::Classify => given.or(stored).or(Some(ASSUMED_LABELS)),
-            TrainerKind::Sft | TrainerKind::Dpo | TrainerKind::Kto => None,
+            _ => None,
         }
     }
 

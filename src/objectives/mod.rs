@@ -47,8 +47,10 @@ pub(crate) fn from_settings(settings: &Settings, model: &Model) -> Arc<dyn Objec
             num_labels: model.decoder.config.num_labels.unwrap_or_default(),
             label_smoothing: settings.label_smoothing_factor,
         }),
-        TrainerKind::Sft => Arc::new(Sft {
-            label_smoothing: settings.label_smoothing_factor as f32,
-        }),
+        TrainerKind::Sft | TrainerKind::Grpo | TrainerKind::Rloo | TrainerKind::Distillation => {
+            Arc::new(Sft {
+                label_smoothing: settings.label_smoothing_factor as f32,
+            })
+        }
     }
 }

@@ -21,6 +21,7 @@ pub(super) fn group_size(settings: &Settings) -> usize {
     match settings.trainer {
         TrainerKind::Dpo | TrainerKind::Reward => 2,
         TrainerKind::Sft | TrainerKind::Kto | TrainerKind::Classify => 1,
+        TrainerKind::Grpo | TrainerKind::Rloo | TrainerKind::Distillation => 1,
     }
 }
 
