@@ -50,12 +50,16 @@ impl<'a> LocalBatch<'a> {
         } else {
             model.mesh
         };
-        let (budget, groups) = (
+        let (budget, mut groups) = (
             BatchShape::largest(model, budget),
             objective.groups(examples),
         );
         let own = objective.normalizer(examples) * usize::from(is_counted(world, mesh));
         let packing = Packing::of(&model.decoder.config, &**objective);
+        if objective.divides_groups() {
+            groups =
+                Vec::from_iter((groups.iter()).flat_map(|it| packing.divide(it, budget.tokens)));
+        }
         let mut parts = split(packing, &groups, budget, 0);
         let (most, normalizer) = world.all_reduce_object((parts.len(), own), |ranks| {
             let most = ranks.iter().map(|&(parts, _)| parts).max().unwrap_or(0);

@@ -15,6 +15,7 @@ pub mod packing;
 mod profile;
 pub mod programs;
 mod reference;
+mod rollout_scoring;
 mod scoring;
 pub mod sharded_state;
 pub mod streaming;

@@ -48,6 +48,31 @@ impl<'a> Packing<'a> {
         shapes.fold(BatchShape::default(), BatchShape::plus)
     }
 
+    /// Cuts a group into few parts of at most `budget` tokens, of about the same size. Each part
+    /// computes the common prefix again. An example that exceeds the budget is a part by itself.
+    pub fn divide(self, group: &[Example], budget: usize) -> Vec<&[Example]> {
+        if self.shape(group).tokens <= budget {
+            return vec![group];
+        }
+        // An example shares at least as much with its whole part as with its neighbour.
+        let alone = Vec::from_iter(group.iter().map(|example| self.input_length(example)));
+        let added = Vec::from_iter(group.windows(2).map(|it| self.lay_out(it)[1].own.len()));
+        let cut = |limit: usize| {
+            let (mut parts, mut start, mut tokens) = (Vec::new(), 0, alone[0]);
+            for (index, added) in (1..).zip(&added) {
+                tokens += added;
+                if tokens > limit {
+                    parts.push(&group[start..index]);
+                    (start, tokens) = (index, alone[index]);
+                }
+            }
+            parts.push(&group[start..]);
+            parts
+        };
+        let (fewest, limits) = (cut(budget).len(), Vec::from_iter(0..budget));
+        cut(limits.partition_point(|&limit| cut(limit).len() > fewest))
+    }
+
     /// The marked token that the row of an example's token `index` stands for, if any.
     pub(super) fn target(self, example: &Example, index: usize) -> Option<TargetToken<'_>> {
         let position = index + self.shift;

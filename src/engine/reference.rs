@@ -78,6 +78,11 @@ impl ReferenceModel {
         })
     }
 
+    /// Whether a pass of the policy would give the reference model's results.
+    pub(super) fn is_the_policy(&self, is_training: bool) -> bool {
+        self.equals_policy && !(is_training && self.trains_with_noise)
+    }
+
     /// TR-DPO's soft update (Gorbatovski et al., arXiv 2404.09656): each weight of the frozen copy
     /// becomes `alpha * policy + (1 - alpha) * reference`. Every rank must call it.
     pub fn sync(&mut self, alpha: f64, model: &Model, backend: &mut dyn Backend) -> Result<()> {

@@ -3,9 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use candle_core::Tensor;
 
 use super::{
-    executor::Engine, local_batch::all_gather_examples, programs::Task, reference::ReferenceKind,
+    executor::Engine,
+    local_batch::{LocalBatch, all_gather_examples},
+    programs::Task,
+    reference::ReferenceKind,
 };
 use crate::objectives::{
     BatchSizes, ExampleSums, MetricSums, Objective, ReferenceBatch, batch_rows,
@@ -59,11 +63,10 @@ impl Engine {
             return Ok(objective.clone());
         };
         let reference = self.reference_sums(&objective.scoring(), examples, budget, is_training)?;
-        let is_noisy = is_training && self.reference.trains_with_noise;
         objective.for_batch(ReferenceBatch {
             examples,
             reference,
-            is_at_reference: self.reference.equals_policy && !is_noisy,
+            is_at_reference: self.reference.is_the_policy(is_training),
             sizes,
             policy: &mut |scoring, examples| {
                 let task = Task::Evaluate(scoring.clone());
@@ -120,10 +123,7 @@ impl Engine {
                 "the reference model's log-probabilities were not computed for some of these rows"
             );
         }
-        let task = Task::Reference {
-            objective: scoring.clone(),
-            adapter: kind == ReferenceKind::FrozenCopy,
-        };
+        let task = self.reference_task(scoring);
         let found = (self.forward(task, scoring, examples, budget, !is_training)?).examples;
         // Held-out rows are always packed alike. Training rows are not, so a resumed run, which
         // would score them afresh, would round differently from one that had kept them.
@@ -133,8 +133,16 @@ impl Engine {
         Ok(found)
     }
 
+    /// The task that runs an objective with the reference model's weights.
+    pub(super) fn reference_task(&self, objective: &Arc<dyn Objective>) -> Task {
+        Task::Reference {
+            objective: objective.clone(),
+            adapter: self.reference.kind == ReferenceKind::FrozenCopy,
+        }
+    }
+
     /// Runs a task that has no backward pass. With `may_stop`, a request to stop interrupts it.
-    fn forward(
+    pub(super) fn forward(
         &mut self,
         task: Task,
         objective: &Arc<dyn Objective>,
@@ -142,16 +150,27 @@ impl Engine {
         budget: usize,
         may_stop: bool,
     ) -> Result<MetricSums> {
-        let (batch, mut outputs) = (self.split(objective, examples, budget)?, Vec::new());
+        let batch = self.split(objective, examples, budget)?;
+        batch.all_reduce_metrics(&self.forward_outputs(task, &batch, may_stop)?)
+    }
+
+    /// Each micro-batch's outputs of a task that has no backward pass.
+    pub(super) fn forward_outputs(
+        &mut self,
+        task: Task,
+        batch: &LocalBatch,
+        may_stop: bool,
+    ) -> Result<Vec<Vec<Tensor>>> {
+        let mut outputs = Vec::new();
         for micro_batch in &batch.micro_batches {
             if may_stop {
                 self.check_stop()?;
             }
-            let feeds = micro_batch.feeds(&self.model.decoder, &**objective, 0)?;
+            let feeds = micro_batch.feeds(&self.model.decoder, &*batch.objective, 0)?;
             let program = self.program(task.clone(), micro_batch.shape)?;
             outputs.push(self.run(program, &feeds)?);
         }
         self.backend.finish()?;
-        batch.all_reduce_metrics(&outputs)
+        Ok(outputs)
     }
 }

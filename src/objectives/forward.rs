@@ -37,10 +37,20 @@ impl ForwardPass<'_> {
         g: &mut Builder,
         labels: &str,
     ) -> (TokenLogProbs, LogitMoments) {
+        self.at_temperature(g, labels, 1.0)
+    }
+
+    /// As [`Self::log_probs_and_moments`], with the logits divided by `temperature`.
+    pub fn at_temperature(
+        self,
+        g: &mut Builder,
+        labels: &str,
+        temperature: f64,
+    ) -> (TokenLogProbs, LogitMoments) {
         let (decoder, head_pass) = (&self.model.decoder, self.pass.ending());
         let hidden = decoder.hidden(g, &self.pass);
         let labels = head_pass.per_token(g, labels);
-        (decoder.head).log_probs_and_moments(g, &head_pass, hidden, labels)
+        (decoder.head).log_probs_and_moments(g, &head_pass, hidden, labels, temperature)
     }
 
     /// Appends a model with a score head to the graph, and returns each row's f32 scores.

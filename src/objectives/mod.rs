@@ -13,18 +13,25 @@ mod metrics;
 mod objective;
 mod predictions;
 mod reward;
+mod rollouts;
 mod scores;
 mod sequences;
 mod sft;
+mod token_scores;
 
 use std::sync::Arc;
 
 pub use forward::ForwardPass;
 pub use metrics::{BatchSizes, ExampleSums, MetricSums, TOKEN_ACCURACY, count_targets};
-pub use objective::{Objective, ReferenceBatch, TargetToken, batch_rows};
+pub use objective::{Objective, ReferenceBatch, StepWork, TargetToken, batch_rows};
 pub use predictions::{predicted_labels, targets};
+pub use rollouts::{
+    Assessment, Experience, ForwardPasses, GenerationBatch, PolicyState, Rollout, RolloutStep,
+    ScoredBy, TokenScores,
+};
 pub use scores::Scores;
 pub use sft::Sft;
+pub use token_scores::PerTokenScores;
 
 use crate::{
     config::{Settings, TrainerKind},

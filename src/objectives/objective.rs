@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use super::{
     forward::ForwardPass,
-    metrics::{BatchSizes, ExampleSums},
+    metrics::{BatchSizes, ExampleSums, MetricSums},
+    rollouts::{Assessment, ForwardPasses, GenerationBatch, PolicyState, RolloutStep},
 };
 use ft_data::Example;
 use ft_graph::{Builder, Feeds, Value};
@@ -20,6 +21,11 @@ pub trait Objective: DynEq + Send + Sync {
     /// Cuts one rank's examples into the groups that must share a micro-batch, such as the chosen
     /// and the rejected answer of a preference pair.
     fn groups<'a>(&self, examples: &'a [Example]) -> Vec<&'a [Example]>;
+
+    /// Whether a group only shares a prompt, so that one that exceeds the budget may be divided.
+    fn divides_groups(&self) -> bool {
+        self.on_policy().is_some()
+    }
 
     /// Whether a row is the hidden state of a token that the loss mask marks, as a score head pools
     /// it. Otherwise a row is that of the token before, which predicts the marked one.
@@ -58,6 +64,41 @@ pub trait Objective: DynEq + Send + Sync {
     fn uses_reference(&self) -> Option<&dyn UsesReference> {
         None
     }
+
+    /// The objective itself, if it learns from the model's own completions.
+    fn on_policy(&self) -> Option<&dyn OnPolicy> {
+        None
+    }
+}
+
+/// An objective that learns from the model's own completions. Every rank must make the same calls.
+pub trait OnPolicy {
+    /// Fills in the experience of a generation batch, while the weights are those that sampled it.
+    fn assess(&self, _: GenerationBatch, _: &mut dyn ForwardPasses) -> Result<Assessment> {
+        Ok(Assessment::default())
+    }
+
+    /// Decides what a step computes for each completion.
+    fn for_step(&self, step: RolloutStep, passes: &mut dyn ForwardPasses) -> Result<StepWork>;
+
+    /// Ends an optimiser step that gave these `sums`. It is called on [`StepWork::objective`].
+    fn after_step(&self, _sums: &mut MetricSums, _: &mut PolicyState) {}
+}
+
+/// One rank's completions of a step, by what must be computed for them. Each is in one of the lists.
+pub struct StepWork {
+    /// An equal objective that has what it must be fed for the step.
+    pub objective: Arc<dyn Objective>,
+    /// The examples that have a gradient.
+    pub trained: Vec<Example>,
+    /// The examples that have no gradient, and need a forward pass for their metrics.
+    pub measured: Vec<Example>,
+    /// The rows of the objective's table that are known without a pass.
+    pub known: Vec<ExampleSums>,
+    /// What all ranks' `known` examples add to the summed loss.
+    pub known_loss: f64,
+    /// The divisor of the summed loss, for all ranks' completions.
+    pub normalizer: usize,
 }
 
 /// An objective that is fed results of forward-only passes over each batch. The reference model's

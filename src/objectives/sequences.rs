@@ -17,6 +17,8 @@ use ft_graph::{
 /// The feeds with an index among the micro-batch's examples: of each row's own, and of its pair's.
 const OWN: &str = "example index";
 const PAIR: [&str; 2] = ["chosen example index", "rejected example index"];
+/// The feed with each row's index among the rows that have a target.
+const TARGET: &str = "target index";
 const EXAMPLE_WEIGHT: &str = "example weight";
 const PAIR_WEIGHT: &str = "pair weight";
 
@@ -69,6 +71,14 @@ pub fn sequence_feeds(rows: &[Option<TargetToken>]) -> Result<Feeds> {
     Ok([(OWN, own), (EXAMPLE_WEIGHT, first_rows(rows, |it| it.id)?)].into())
 }
 
+/// The feed of [`ForwardPass::per_target`].
+pub fn target_feeds(rows: &[Option<TargetToken>]) -> Result<Feeds> {
+    let mut counter = 0..;
+    let indices = (rows.iter()).map(|row| row.and_then(|_| counter.next()).unwrap_or(rows.len()));
+    let indices = Tensor::from_iter(indices.map(|index| index as u32), &Device::Cpu)?;
+    Ok([(TARGET, indices)].into())
+}
+
 /// [`sequence_feeds`], with those of [`ForwardPass::pair_sums`] and `pair_weight`.
 pub fn pair_feeds(rows: &[Option<TargetToken>]) -> Result<Feeds> {
     let (mut feeds, examples) = (sequence_feeds(rows)?, examples_of(rows));
@@ -90,13 +100,34 @@ impl ForwardPass<'_> {
     /// of the shape `[rows]` or `[rows, columns]`. The engine makes an
     /// [`ExampleSums`](super::ExampleSums) of the sums over each example's rows.
     pub fn per_example(self, g: &mut Builder, columns: &[Value]) -> Value {
+        let table = self.side_by_side(g, columns);
+        self.local_sums(g, table)
+    }
+
+    /// A table with a row for each target of the micro-batch, in order. The rows that other ranks of
+    /// the context group have are 0, so the sum over that group is the whole table.
+    pub fn per_target(self, g: &mut Builder, columns: &[Value]) -> Value {
+        let table = self.side_by_side(g, columns);
+        let indices = self.pass.ending().per_token(g, TARGET);
+        g.apply(self.pool(), &[table, indices])
+    }
+
+    fn side_by_side(self, g: &mut Builder, columns: &[Value]) -> Value {
         let columns = Vec::from_iter(columns.iter().map(|&x| self.as_matrix(g, x)));
         let table = match columns[..] {
             [only] => only,
             _ => g.concat(&columns, 1),
         };
-        let table = g.detach(table);
-        self.local_sums(g, table)
+        g.detach(table)
+    }
+
+    /// Adds rows into a cell for each row of the whole micro-batch, and a last one for padding.
+    fn pool(self) -> Pool {
+        Pool {
+            cells: self.rows() * self.mesh.context + 1,
+            scale: 1.0,
+            dtype: DType::F32,
+        }
     }
 
     /// For each row, the sum of `x` over its example's rows.
@@ -126,12 +157,7 @@ impl ForwardPass<'_> {
 
     /// Each example's sum over those of its rows that this rank of the context group has.
     fn local_sums(self, g: &mut Builder, matrix: Value) -> Value {
-        let pool = Pool {
-            cells: self.rows() * self.mesh.context + 1,
-            scale: 1.0,
-            dtype: DType::F32,
-        };
-        let own = self.pass.ending().per_token(g, OWN);
+        let (pool, own) = (self.pool(), self.pass.ending().per_token(g, OWN));
         // Added one by one in f32, a long answer's log-probabilities would lose their fourth decimal.
         // Multiples of 1/16 add exactly, and what is left of each number is too small to lose much.
         let sixteenths = g.scale(matrix, 16.0);

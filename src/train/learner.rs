@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use candle_core::{Device, Tensor};
 
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
         local_batch::LocalBatch,
         programs::{LOSS_WEIGHT, Task},
     },
-    objectives::{BatchSizes, MetricSums, Objective},
+    objectives::{BatchSizes, MetricSums, Objective, PolicyState, Rollout, RolloutStep},
     plan::Plan,
 };
 use ft_data::Example;
@@ -104,21 +104,66 @@ impl Learner {
         learning_rate: f64,
     ) -> Result<StepResult> {
         let batch = self.split(examples)?;
+        let mut result = self.update(step, &batch, learning_rate)?;
+        self.add_batch_metrics(&mut result.sums);
+        Ok(result)
+    }
+
+    /// As [`Self::step`], on this rank's share of the step's sampled completions. Those that have no
+    /// gradient get no backward pass, and the optimiser takes its step even if none has one.
+    pub fn step_on_rollouts(
+        &mut self,
+        step: usize,
+        rollouts: &[Rollout],
+        state: &mut PolicyState,
+        learning_rate: f64,
+    ) -> Result<StepResult> {
+        let Scoring { budget, sizes } = self.scoring(self.train_sizes);
+        let rollouts = RolloutStep {
+            rollouts,
+            sizes,
+            state: *state,
+            is_training: true,
+        };
+        let (work, mut sums) = (self.engine).begin_step(&*self.objective, rollouts, budget)?;
+        ensure!(
+            sums.loss.is_finite(),
+            "step {step} stopped before its update, because its loss is not finite. If the loss \
+             was rising, lower learning_rate; at the first step, the model's own weights are at fault"
+        );
+        let mut batch = self.engine.split(&work.objective, &work.trained, budget)?;
+        batch.normalizer = work.normalizer.max(1);
+        let result = self.update(step, &batch, learning_rate)?;
+        sums += result.sums;
+        let mut sums = work.complete(sums, sizes);
+        (work.objective.on_policy().iter()).for_each(|it| it.after_step(&mut sums, state));
+        Ok(StepResult { sums, ..result })
+    }
+
+    /// Accumulates the batch's gradient, and updates the weights.
+    fn update(
+        &mut self,
+        step: usize,
+        batch: &LocalBatch,
+        learning_rate: f64,
+    ) -> Result<StepResult> {
         // Reading an output waits for the device, so every program is launched before any is read.
-        let outputs = self.forward_backward(step, &batch)?;
+        let outputs = self.forward_backward(step, batch)?;
         let feeds = self.optimizer.feeds(step, learning_rate)?;
         let norm = self.engine.run(self.update, &feeds)?;
         self.engine.backend.finish()?;
-        self.engine.reference.equals_policy &= learning_rate == 0.0;
-        let sums = self.metrics(&batch, &outputs)?;
+        let equals_policy = self.engine.reference.equals_policy && learning_rate == 0.0;
+        self.engine.weights_changed();
+        self.engine.reference.equals_policy = equals_policy;
+        let sums = batch.all_reduce_metrics(&outputs)?;
         let grad_norm = f64::from(norm[0].to_scalar::<f32>()?);
         if !sums.loss.is_finite() {
             let losses = outputs.iter().map(|outputs| outputs[0].to_scalar::<f32>());
             let suspects = losses.map(|loss| Ok(!loss?.is_finite()));
             let suspects = suspects.collect::<Result<Vec<_>>>()?;
-            bail!(self.diagnose(step, "loss", &batch, &suspects)?);
+            bail!(self.diagnose(step, "loss", batch, &suspects)?);
         } else if !grad_norm.is_finite() {
-            bail!(self.diagnose(step, "gradient", &batch, &vec![true; outputs.len()])?);
+            bail!(self.diagnose(step, "gradient", batch, &vec![true; outputs.len()])?);
         }
         Ok(StepResult {
             sums,
@@ -132,7 +177,9 @@ impl Learner {
         let batch = self.split(examples)?;
         let outputs = self.forward_backward(step, &batch)?;
         self.engine.backend.finish()?;
-        self.metrics(&batch, &outputs)
+        let mut sums = batch.all_reduce_metrics(&outputs)?;
+        self.add_batch_metrics(&mut sums);
+        Ok(sums)
     }
 
     /// The objective's loss and metrics over all ranks' examples, with no gradient.
@@ -154,10 +201,8 @@ impl Learner {
         self.engine.split(&objective, examples, scoring.budget)
     }
 
-    fn metrics(&self, batch: &LocalBatch, outputs: &[Vec<Tensor>]) -> Result<MetricSums> {
-        let mut sums = batch.all_reduce_metrics(outputs)?;
+    fn add_batch_metrics(&self, sums: &mut MetricSums) {
         sums.add_batch_metrics(|it| self.objective.batch_metrics(it), self.train_sizes);
-        Ok(sums)
     }
 
     /// Accumulates the gradient of the batch's normalised loss. Returns each micro-batch's outputs.

@@ -62,13 +62,15 @@ pub trait Head: Debug + Send + Sync {
         smoothing: f32,
     ) -> TokenLogProbs;
 
-    /// As [`Self::log_probs`] without smoothing, with the moments of each row's logits.
+    /// As [`Self::log_probs`] without smoothing, with the moments of each row's logits. The logits
+    /// are first divided by `temperature`.
     fn log_probs_and_moments(
         &self,
         g: &mut Builder,
         pass: &Pass,
         hidden: Value,
         targets: Value,
+        temperature: f64,
     ) -> (TokenLogProbs, LogitMoments);
 
     /// The rows of the head's weight that train while the rest is frozen, if any.

@@ -57,14 +57,21 @@ impl LmHead {
     }
 
     /// The softmax statistics of all partitions of the head, and the targets as those number them.
+    /// With the temperature `moments_at`, they are those of the logits over it, and have moments.
     fn statistics(
         &self,
         g: &mut Builder,
         pass: &Pass,
         [hidden, targets]: [Value; 2],
         smoothing: f32,
-        moments: bool,
+        moments_at: Option<f64>,
     ) -> [Value; 2] {
+        // `cap * tanh(z / cap) / t` is the soft cap of `z / t` at `cap / t`.
+        let temperature = moments_at.unwrap_or(1.0);
+        let hidden = match temperature == 1.0 {
+            true => hidden,
+            false => g.scale(hidden, temperature.recip()),
+        };
         let (hidden, weight) = self.linear.as_one_matmul(g, pass, hidden);
         // Trainable rows and frozen rows are combined like two shards of a vocab-parallel head.
         let (targets, weights) = match &self.token_rows {
@@ -75,10 +82,10 @@ impl LmHead {
             None => (targets, vec![weight]),
         };
         let op = VocabParallelLogProbs {
-            soft_cap: self.soft_cap,
+            soft_cap: self.soft_cap.map(|cap| cap / temperature as f32),
             smoothing,
             vocabulary: weights.iter().map(|&weight| g.dims(weight)[0]).sum(),
-            moments,
+            moments: moments_at.is_some(),
             saves_weighted_rows: false,
         };
         let (mut partitions, mut rows_before) = (Vec::new(), 0);
@@ -115,7 +122,7 @@ impl Head for LmHead {
     ) -> TokenLogProbs {
         g.module(HEAD, |g| {
             let [statistics, targets] =
-                self.statistics(g, pass, [hidden, targets], smoothing, false);
+                self.statistics(g, pass, [hidden, targets], smoothing, None);
             VocabParallelLogProbs::per_token(g, statistics, targets)
         })
     }
@@ -126,9 +133,11 @@ impl Head for LmHead {
         pass: &Pass,
         hidden: Value,
         targets: Value,
+        temperature: f64,
     ) -> (TokenLogProbs, LogitMoments) {
         g.module(HEAD, |g| {
-            let [statistics, targets] = self.statistics(g, pass, [hidden, targets], 0.0, true);
+            let [statistics, targets] =
+                self.statistics(g, pass, [hidden, targets], 0.0, Some(temperature));
             (
                 VocabParallelLogProbs::per_token(g, statistics, targets),
                 VocabParallelLogProbs::moments(g, statistics, targets),
