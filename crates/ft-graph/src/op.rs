@@ -68,6 +68,7 @@ composite_ops! {
     Glu,
     LayerNorm,
     LinearCrossEntropy,
+    LinearDivergence,
     PagedAttention,
     Pool,
     QuantizeWeight,

@@ -138,6 +138,9 @@ fn reads_bf16(g: &Builder, node: &Node, input: usize) -> bool {
         Some(Composite::LinearCrossEntropy(_) | Composite::VocabParallelLogProbs(_)) => {
             input == 1 && g.dtype(node.inputs[0]) == DType::BF16
         }
+        Some(Composite::LinearDivergence(_)) => {
+            matches!(input, 1 | 4) && g.dtype(node.inputs[0]) == DType::BF16
+        }
         _ => false,
     }
 }

@@ -1,6 +1,7 @@
 //! Graph transformations. A training program goes through these in order:
 //! [`fuse_cross_entropy`], [`shard`], [`gather_context`], [`unroll_prefixes`], [`differentiate`],
-//! [`fuse`], [`recompute`], [`offload`], [`gather_weights`] and [`reduce_gradients`].
+//! [`drop_repeated_forward`], [`fuse`], [`recompute`], [`offload`], [`gather_weights`] and
+//! [`reduce_gradients`].
 //!
 //! Each backend then picks from the rest. [`schedule`] overlaps communication with computation,
 //! [`fuse_norms`] and [`merge_projections`] form the GPU's larger kernels,
@@ -11,6 +12,7 @@ mod context_parallel;
 mod decompose;
 mod derivatives;
 mod differentiate;
+mod drop_repeated_forward;
 mod fuse;
 mod fuse_cross_entropy;
 mod fuse_norms;
@@ -33,6 +35,7 @@ mod token_mixing;
 pub use context_parallel::{CONTEXT_ROWS, context_chunks, gather_context};
 pub use decompose::decompose;
 pub use differentiate::{Variable, differentiate};
+pub use drop_repeated_forward::drop_repeated_forward;
 pub use fuse::fuse;
 pub use fuse_cross_entropy::fuse_cross_entropy;
 pub use fuse_norms::fuse_norms;

@@ -73,10 +73,21 @@ pub trait Head: Debug + Send + Sync {
         temperature: f64,
     ) -> (TokenLogProbs, LogitMoments);
 
+    /// The head as a single matmul, whose weight has a row for each token in the order of their ids.
+    fn as_matmul(&self, g: &mut Builder, pass: &Pass, hidden: Value) -> HeadMatmul;
+
     /// The rows of the head's weight that train while the rest is frozen, if any.
     fn token_rows(&self) -> Option<&TokenRows> {
         None
     }
+}
+
+/// What a head's logits are computed from, for an op that holds only a tile of them.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadMatmul {
+    pub hidden: Value,
+    pub weight: Value,
+    pub soft_cap: Option<f32>,
 }
 
 /// The hyperparameters of one attention layer. Layers of one model may differ in any of them.

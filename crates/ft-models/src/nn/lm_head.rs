@@ -1,6 +1,6 @@
 use candle_core::DType;
 
-use super::{EmbeddingConfig, Head, Linear, Method, Parallel, Pass, Scope, ShardAxis};
+use super::{EmbeddingConfig, Head, HeadMatmul, Linear, Method, Parallel, Pass, Scope, ShardAxis};
 use super::{TokenEmbedding, TokenRows, layout::HEAD};
 use ft_graph::{
     Builder, Shape, Value,
@@ -143,6 +143,16 @@ impl Head for LmHead {
                 VocabParallelLogProbs::moments(g, statistics, targets),
             )
         })
+    }
+
+    fn as_matmul(&self, g: &mut Builder, pass: &Pass, hidden: Value) -> HeadMatmul {
+        let (hidden, weight) = self.linear.as_one_matmul(g, pass, hidden);
+        let rows = self.token_rows.as_ref();
+        HeadMatmul {
+            hidden,
+            weight: rows.map_or(weight, |rows| rows.whole_table(g, pass, weight)),
+            soft_cap: self.soft_cap,
+        }
     }
 
     fn token_rows(&self) -> Option<&TokenRows> {

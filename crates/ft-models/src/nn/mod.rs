@@ -27,7 +27,8 @@ pub use block::Block;
 pub(crate) use embedding::Embedding;
 pub(crate) use gated_delta_net::GatedDeltaNet;
 pub use kinds::{
-    AttentionConfig, FeedForward, GatedDeltaNetConfig, Head, MlpConfig, SharedKv, TokenMixer,
+    AttentionConfig, FeedForward, GatedDeltaNetConfig, Head, HeadMatmul, MlpConfig, SharedKv,
+    TokenMixer,
 };
 pub use layout::{ModelPart, ModuleLayout};
 pub(crate) use linear::{Linear, Parallel, broadcast_row};

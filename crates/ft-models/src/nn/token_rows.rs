@@ -1,8 +1,8 @@
 //! Trainable rows of a frozen embedding or head: PEFT's `trainable_token_indices`.
 //!
 //! The table is held as two parameters: the trainable rows in f32, and all other rows in the frozen
-//! type. So only the trainable rows have a gradient and optimizer state, and no pass copies the
-//! table. Token ids are translated to rows of the two parts, stacked with the trainable part on
+//! type. So only the trainable rows have a gradient and optimizer state, and only distillation copies
+//! the table. Token ids are translated to rows of the two parts, stacked with the trainable part on
 //! top.
 
 use std::ops::Range;
@@ -111,6 +111,22 @@ impl TokenRows {
             g.slice(part, 1, segment.row, segment.tokens.len())
         }));
         g.concat(&columns, 1)
+    }
+
+    /// A copy of the whole table, given its frozen rows. In training it is f32, so that its gradient is.
+    pub(super) fn whole_table(&self, g: &mut Builder, pass: &Pass, frozen: Value) -> Value {
+        let dtype = if pass.training {
+            DType::F32
+        } else {
+            pass.dtype
+        };
+        let trainable = self.values.value(g);
+        let rows = Vec::from_iter(self.segments.iter().map(|segment| {
+            let part = if segment.trainable { trainable } else { frozen };
+            let rows = g.slice(part, 0, segment.row, segment.tokens.len());
+            g.convert(rows, dtype)
+        }));
+        g.concat(&rows, 0)
     }
 
     /// The row of token `id` in the trainable or the frozen part, if that part holds it.

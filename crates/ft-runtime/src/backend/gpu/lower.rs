@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    operands::{cast, head, matmuls, norm, vocab_parallel_head},
+    operands::{cast, head, heads, matmuls, norm, vocab_parallel_head},
     recurrent,
     views::slice_view,
 };
@@ -14,7 +14,7 @@ use crate::kernels::cuda::{
     elementwise::{self, Assignment, PrimitiveKind},
     gated_delta_rule,
     linear_cross_entropy::{self, HeadGradients},
-    norm, optimizer, paged_attention, quantized_matmul,
+    linear_divergence, norm, optimizer, paged_attention, quantized_matmul,
     rows::{self, Accumulator, IndexedRows},
     sample,
 };
@@ -237,6 +237,10 @@ impl PlacedNode<'_> {
                 let head = vocab_parallel_head(op, x, steps);
                 linear_cross_entropy::in_chunks(steps, head, None, Some(y[0]));
             }
+            Composite::LinearDivergence(op) => {
+                let heads = heads(x, steps);
+                linear_divergence::in_chunks(steps, op, heads, None, *y.first_chunk()?);
+            }
             Composite::EmbeddingLookup(EmbeddingLookup { scale, .. }) => rows::gather(
                 steps,
                 IndexedRows {
@@ -335,6 +339,10 @@ impl PlacedNode<'_> {
             Composite::VocabParallelLogProbs(op) => {
                 let head = vocab_parallel_head(op, x, steps);
                 linear_cross_entropy::in_chunks(steps, head, head_gradients(), None);
+            }
+            Composite::LinearDivergence(op) => {
+                let heads = heads(x, steps);
+                linear_divergence::in_chunks(steps, op, heads, head_gradients(), *y.last_chunk()?);
             }
             Composite::Clamp(_) => {
                 let dx = gradient(0).filter(|_| backward.wanted.len() == 1)?;

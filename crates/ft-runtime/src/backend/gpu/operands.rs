@@ -9,7 +9,10 @@ use crate::kernels::cuda::{
 };
 use ft_graph::{
     Composite,
-    ops::{FusedMatmul, LinearCrossEntropy, RmsNormAdd, RmsNormRope, VocabParallelLogProbs},
+    ops::{
+        FusedMatmul, LinearCrossEntropy, LinearDivergence, RmsNormAdd, RmsNormRope,
+        VocabParallelLogProbs,
+    },
 };
 
 /// Lowers a sum of matmuls, smallest first. A LoRA matmul then only writes its result, and the
@@ -106,6 +109,12 @@ pub fn head(op: LinearCrossEntropy, x: &[View], steps: &mut Steps) -> HeadOperan
         targets: x[2],
         vocab_shard: None,
     }
+}
+
+/// The two heads and the mask of a [`LinearDivergence`], with weights cast as by [`head`].
+pub fn heads(x: &[View], steps: &mut Steps) -> ([[View; 2]; 2], View) {
+    let head = |[hidden, weight]: [usize; 2]| [x[hidden], cast(x[weight], x[0].dtype, steps)];
+    (LinearDivergence::HEADS.map(head), x[2])
 }
 
 pub fn vocab_parallel_head(

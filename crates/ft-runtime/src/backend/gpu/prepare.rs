@@ -50,7 +50,11 @@ pub fn prepare(graph: Graph) -> Result<PreparedGraph> {
 pub fn is_lm_head(node: &Node) -> bool {
     matches!(
         node.op.composite(),
-        Some(Composite::LinearCrossEntropy(_) | Composite::VocabParallelLogProbs(_))
+        Some(
+            Composite::LinearCrossEntropy(_)
+                | Composite::LinearDivergence(_)
+                | Composite::VocabParallelLogProbs(_)
+        )
     )
 }
 

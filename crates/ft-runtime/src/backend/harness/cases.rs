@@ -7,6 +7,7 @@ use rand::{Rng, seq::SliceRandom};
 use super::{
     Case,
     attention::{attention, context_parallel_attention, kv_cache_attention},
+    divergence::linear_divergence,
     generation::{paged_attention, sample},
     quantized::{adamw_8bit, blockwise_matmul, int8_matmul},
     recurrent::{cached_causal_conv, cached_gated_delta_rule, causal_conv, gated_delta_rule},
@@ -38,6 +39,7 @@ pub const ALL: &[Case] = &[
     Case::new("cached gated delta rule", cached_gated_delta_rule),
     Case::new("linear cross-entropy", linear_cross_entropy),
     Case::new("vocab-parallel head", vocab_parallel_head),
+    Case::new("linear divergence", linear_divergence),
     Case::new("embedding", embedding),
     Case::new("pooling", pool),
     Case::new("clamp and transpose", clamp),

@@ -4,6 +4,7 @@
 mod attention;
 mod case;
 mod cases;
+mod divergence;
 mod generation;
 mod layers;
 mod quantized;

@@ -2,11 +2,12 @@
 
 use super::operand::{InputOperand, OutputOperand};
 use crate::kernels::cpu::{
-    adamw, attention, elementwise::Write, linear_cross_entropy, matmul::MatmulEngine, norm::Norm,
+    adamw, attention, elementwise::Write, linear_cross_entropy, linear_divergence,
+    matmul::MatmulEngine, norm::Norm,
 };
 use ft_graph::{
     Backward,
-    ops::{AdamW, Attention, LinearCrossEntropy, RmsNorm, VocabParallelLogProbs},
+    ops::{AdamW, Attention, LinearCrossEntropy, LinearDivergence, RmsNorm, VocabParallelLogProbs},
 };
 
 /// The first `N` outputs, each borrowed mutably.
@@ -130,6 +131,19 @@ pub(super) fn vocab_shard<'a>(
         int8,
         first: x[3].elements::<u32>()[0] as usize,
         vocabulary: op.vocabulary,
+    }
+}
+
+pub(super) fn heads<'a>(
+    op: LinearDivergence,
+    engine: MatmulEngine,
+    x: &[InputOperand<'a>],
+) -> linear_divergence::Heads<'a> {
+    linear_divergence::Heads {
+        op,
+        engine,
+        heads: LinearDivergence::HEADS.map(|head| head.map(|input| x[input].matrix())),
+        mask: x[2].elements(),
     }
 }
 

@@ -4,8 +4,8 @@ use candle_core::DType;
 
 use super::{
     arguments::{
-        accumulator, adamw_step, attend, bounds, first, gradients, head, head_gradients, norm,
-        vocab_shard, write_totals,
+        accumulator, adamw_step, attend, bounds, first, gradients, head, head_gradients, heads,
+        norm, vocab_shard, write_totals,
     },
     generation,
     kernel::Kernel,
@@ -186,6 +186,9 @@ impl CpuLowering {
                 vocab_shard(op, engine, x, self.int8_head(&x[4..]))
                     .forward(stats[0].matrix(), saved)
             }),
+            Composite::LinearDivergence(op) => Kernel::new(move |x, y| {
+                heads(op, engine, x).run(first(y).map(OutputOperand::elements), None)
+            }),
             Composite::EmbeddingLookup(EmbeddingLookup { scale, .. }) => gather(scale),
             Composite::Clamp(_) => {
                 Kernel::new(|x, y| clamp::run(x[0].matrix(), bounds(x), None, y[0].matrix()))
@@ -294,6 +297,12 @@ impl CpuLowering {
                 } else if let Some(d_hidden) = gradients.hidden {
                     shard.backward_from_saved([stats, next, saved[2].matrix()], d_hidden);
                 }
+            }),
+            Composite::LinearDivergence(op) => Kernel::new(move |x, y| {
+                let (y, results) = y.split_at_mut(wants.wanted.len());
+                let backward = (x[wants.arity].elements(), head_gradients(&wants, 1.0, y));
+                heads(op, engine, x)
+                    .run(first(results).map(OutputOperand::elements), Some(backward))
             }),
             Composite::EmbeddingLookup(EmbeddingLookup {
                 scale, padding_idx, ..

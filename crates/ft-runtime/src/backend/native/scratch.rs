@@ -1,7 +1,9 @@
 //! The scratch memory that CPU kernels use in addition to the planned buffers.
 
 use super::{lower::CpuLowering, operand::float};
-use crate::kernels::cpu::{attention, gated_delta_rule, int8, linear_cross_entropy, matmul};
+use crate::kernels::cpu::{
+    attention, gated_delta_rule, int8, linear_cross_entropy, linear_divergence, matmul,
+};
 use ft_graph::{
     Composite, Graph, Op, Primitive,
     ops::{Attention, LinearCrossEntropy, PagedAttention},
@@ -84,6 +86,14 @@ pub fn bytes(graph: &Graph, lowering: CpuLowering, threads: usize) -> usize {
             delta_rule = delta_rule.max(gated_delta_rule::scratch_bytes(op, rows, group, threads));
         } else if let Composite::LinearCrossEntropy(_) | Composite::VocabParallelLogProbs(_) = op {
             head = head.max(linear_cross_entropy::scratch_bytes(rows, columns, threads));
+        } else if let Composite::LinearDivergence(op) = op {
+            let width = columns + graph.shape(node.inputs[3]).dims[1];
+            head = head.max(linear_divergence::scratch_bytes(
+                rows,
+                op.vocabulary,
+                width,
+                float,
+            ));
         }
         if let Op::Backward(backward) = &node.op
             && let Composite::LinearCrossEntropy(LinearCrossEntropy { smoothing: 0.0, .. }) = op

@@ -186,6 +186,26 @@ pub fn exp<S: Simd>(x: Lanes<S>) -> Lanes<S> {
     x.simd_lt(-87.0).select(splat(x.simd, 0.0), series * power)
 }
 
+/// The natural logarithm of a positive, normal number, with an error below 3e-7 of the result or of one.
+#[inline(always)]
+pub fn ln<S: Simd>(x: Lanes<S>) -> Lanes<S> {
+    const ROOT_OF_HALF: u32 = std::f32::consts::FRAC_1_SQRT_2.to_bits();
+    /// The float 2²³, whose low bits hold an integer that is added to it.
+    const COUNTER: f32 = (1 << 23) as f32;
+    // The offset splits x into a power of two and a mantissa between the roots of 1/2 and of 2.
+    let bits = x.bitcast::<u32x16<S>>() + (1_f32.to_bits() - ROOT_OF_HALF);
+    let exponent: Lanes<S> = ((bits >> 23) + COUNTER.to_bits()).bitcast();
+    let mantissa: Lanes<S> = ((bits & 0x7f_ffff) + ROOT_OF_HALF).bitcast();
+    // ln(m) = 2 atanh((m - 1) / (m + 1)).
+    let s = (mantissa - 1.0) / (mantissa + 1.0);
+    let square = s * s;
+    let series = (square.mul_add(2.0 / 9.0, 2.0 / 7.0))
+        .mul_add(square, 2.0 / 5.0)
+        .mul_add(square, 2.0 / 3.0)
+        .mul_add(square, 2.0);
+    (exponent - (COUNTER + 127.0)).mul_add(std::f32::consts::LN_2, series * s)
+}
+
 #[inline(always)]
 pub fn sigmoid<S: Simd>(x: Lanes<S>) -> Lanes<S> {
     splat(x.simd, 1.0) / (exp(-x) + 1.0)

@@ -21,6 +21,7 @@ pub mod gated_delta_rule;
 pub mod int8;
 mod lanes;
 pub mod linear_cross_entropy;
+pub mod linear_divergence;
 pub mod matmul;
 mod matrix;
 pub mod norm;

@@ -1,6 +1,8 @@
 //! Linear cross-entropy on a GPU. For each chunk of rows, cuBLASLt computes the logits, `cross_entropy.cu`
 //! their loss and gradient, and cuBLASLt the gradients of the hidden states and the head.
 
+use std::ops::Range;
+
 use candle_core::DType;
 
 use super::{
@@ -68,17 +70,8 @@ pub fn in_chunks(
         targets,
         vocab_shard,
     } = head;
-    let chunks = (hidden.rows * weight.rows).div_ceil(CHUNK_LOGITS);
-    let chunk = hidden
-        .rows
-        .div_ceil(chunks)
-        .next_multiple_of(128)
-        .min(hidden.rows);
-    let mut buffer = |dtype| {
-        steps
-            .scratch(dtype, chunk, weight.rows.next_multiple_of(64))
-            .slice_columns(0..weight.rows)
-    };
+    let chunk = chunk_rows(hidden.rows, weight.rows);
+    let mut buffer = |dtype| logits_buffer(steps, dtype, chunk, weight.rows);
     let (logits, d_logits) = (buffer(DType::F32), gradients.map(|_| buffer(hidden.dtype)));
     let threads = weight.rows.div_ceil(32).next_multiple_of(32).min(1024);
 
@@ -121,19 +114,43 @@ pub fn in_chunks(
             arguments,
         );
 
-        let Some((gradients, d_logits)) = gradients.zip(d_logits) else {
-            continue;
-        };
-        if let Some(Accumulator { before, after }) = gradients.hidden {
+        if let Some((gradients, d_logits)) = gradients.zip(d_logits) {
+            gradients.add_chunk(steps, d_logits, [hidden, weight], rows);
+        }
+    }
+}
+
+/// The number of rows in a chunk, of `rows` in all that each have this many logits.
+pub(super) fn chunk_rows(rows: usize, logits: usize) -> usize {
+    let chunks = (rows * logits).div_ceil(CHUNK_LOGITS);
+    rows.div_ceil(chunks).next_multiple_of(128).min(rows)
+}
+
+/// Scratch memory for a chunk's logits, with aligned rows.
+pub(super) fn logits_buffer(steps: &mut Steps, dtype: DType, rows: usize, columns: usize) -> View {
+    (steps.scratch(dtype, rows, columns.next_multiple_of(64))).slice_columns(0..columns)
+}
+
+impl HeadGradients {
+    /// Adds what the gradient of the logits of these `rows` gives. Chunks must come in order.
+    pub(super) fn add_chunk(
+        self,
+        steps: &mut Steps,
+        d_logits: View,
+        [hidden, weight]: [View; 2],
+        rows: Range<usize>,
+    ) {
+        let part = |view: View| view.slice_rows(rows.clone());
+        if let Some(Accumulator { before, after }) = self.hidden {
             let matmul = Matmul::new(d_logits.untransposed(), weight.untransposed(), part(after));
             steps.list.push(Step::Matmul(Matmul {
                 addend: before.map(part),
                 ..matmul
             }));
         }
-        if let Some(Accumulator { before, after }) = gradients.weight {
+        if let Some(Accumulator { before, after }) = self.weight {
             let matmul = Matmul::new(d_logits.transposed(), part(hidden).untransposed(), after);
-            let addend = if start == 0 { before } else { Some(after) };
+            let addend = if rows.start == 0 { before } else { Some(after) };
             steps.list.push(Step::Matmul(Matmul { addend, ..matmul }));
         }
     }

@@ -22,6 +22,7 @@ pub mod elementwise;
 pub mod emulator;
 pub mod gated_delta_rule;
 pub mod linear_cross_entropy;
+pub mod linear_divergence;
 mod matmul;
 mod module;
 pub mod norm;

@@ -14,11 +14,13 @@ use ft_graph::{
 const HIDDEN: usize = 0;
 const WEIGHT: usize = 1;
 const TARGETS: usize = 2;
+/// A divergence's mask is in the place of the targets, and the teacher's hidden states follow.
+const TEACHER_HIDDEN: usize = 3;
 /// A TPU tiles the last axis of an array by this many elements.
 const LANES: usize = 128;
 
-/// Lowers [`LinearCrossEntropy`](ft_graph::ops::LinearCrossEntropy), [`VocabParallelLogProbs`] or the
-/// backward op of either.
+/// Lowers [`LinearCrossEntropy`](ft_graph::ops::LinearCrossEntropy), [`VocabParallelLogProbs`],
+/// [`LinearDivergence`](ft_graph::ops::LinearDivergence) or the backward op of one of them.
 pub fn lower(f: &mut HloFunction, op: &Op, inputs: &[Ssa], outputs: &[Shape]) -> Result<Vec<Ssa>> {
     let (mut op, mut inputs) = (op.clone(), inputs.to_vec());
     let mut sums =
@@ -41,6 +43,7 @@ pub fn lower(f: &mut HloFunction, op: &Op, inputs: &[Ssa], outputs: &[Shape]) ->
     let is_bound_by_memory =
         chunk_length(f, vocabulary) < rows.min(f.target.rows_per_gradient) && rows < vocabulary;
     let sums = match &op {
+        _ if is_divergence(&op) => by_rows(f, &op, &inputs, &sums)?,
         Op::Backward(backward) if backward.output_for(WEIGHT).is_some() && is_bound_by_memory => {
             backward_by_vocabulary(f, backward, &inputs, &sums)?
         }
@@ -49,6 +52,10 @@ pub fn lower(f: &mut HloFunction, op: &Op, inputs: &[Ssa], outputs: &[Shape]) ->
     Ok((sums.into_iter().zip(outputs))
         .map(|(sum, shape)| f.convert(sum, shape.dtype))
         .collect())
+}
+
+fn is_divergence(op: &Op) -> bool {
+    matches!(op.composite(), Some(Composite::LinearDivergence(_)))
 }
 
 /// The length of a chunk of logits along one axis, if it has this length along the other.
@@ -96,10 +103,13 @@ fn by_rows(f: &mut HloFunction, op: &Op, inputs: &[Ssa], sums: &[Ssa]) -> Result
         Op::Backward(backward) => (backward.arity, backward.output_for(WEIGHT)),
         _ => (inputs.len(), None),
     };
-    let length = chunk_length(f, vocabulary);
+    let has_teacher = is_divergence(op);
+    let length = chunk_length(f, vocabulary * (1 + usize::from(has_teacher)));
     in_chunks(f, rows, length, sums, |f, chunk, sums| {
         let cut = |(at, &input): (usize, &Ssa)| {
-            let is_of_tokens = [HIDDEN, TARGETS].contains(&at) || at >= arity;
+            let is_of_tokens = [HIDDEN, TARGETS].contains(&at)
+                || (has_teacher && at == TEACHER_HIDDEN)
+                || at >= arity;
             match is_of_tokens && !f.shape(input).dims.is_empty() {
                 true => f.slice(input, 0, chunk),
                 false => input,

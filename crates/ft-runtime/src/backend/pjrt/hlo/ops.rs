@@ -52,7 +52,9 @@ pub fn lower(f: &mut HloFunction, graph: &Graph, node: &Node, inputs: &[Ssa]) ->
                 _ => blockwise.forward(f),
             }
         }
-        Composite::LinearCrossEntropy(_) | Composite::VocabParallelLogProbs(_) => {
+        Composite::LinearCrossEntropy(_)
+        | Composite::LinearDivergence(_)
+        | Composite::VocabParallelLogProbs(_) => {
             let outputs: Vec<Shape> = node
                 .outputs
                 .iter()
