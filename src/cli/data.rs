@@ -65,7 +65,11 @@ impl Args {
                 .examples()
                 .try_for_each(|example| print_json(&with_labels(&example?, view)));
         }
-        if self.examples > 0 {
+        if self.examples > 0 && view.task == DataTask::Prompts {
+            print(
+                "The model continues each prompt. The columns below it go to the reward functions.\n\n",
+            )?;
+        } else if self.examples > 0 {
             print(match view.task {
                 DataTask::LanguageModeling => "Tokens with a loss are ",
                 task if task.pools() => "The token that the score is computed from is ",
@@ -79,6 +83,7 @@ impl Args {
             let example = example?;
             if example.label != ft_data::Label::Mismatched {
                 show_example(&example, view, &tokenizer)?;
+                view.show_columns(&example.label)?;
             }
         }
         show_histogram(&shown.counts().lengths)?;
@@ -123,9 +128,12 @@ fn with_labels(example: &Example, view: LabelView) -> Value {
         .map(label)
         .collect();
     let mut line = json!({"input_ids": example.input_ids});
-    match view.task.pools() {
-        true => line["pooled"] = json!(example.loss_mask.iter().position(|&is_pooled| is_pooled)),
-        false => line["labels"] = json!(labels),
+    match view.task {
+        DataTask::Prompts => {}
+        task if task.pools() => {
+            line["pooled"] = json!(example.loss_mask.iter().position(|&is_pooled| is_pooled))
+        }
+        _ => line["labels"] = json!(labels),
     }
     view.add_to(&mut line, &example.label);
     line
@@ -145,6 +153,7 @@ fn show_example(example: &Example, view: LabelView, tokenizer: &Tokenizer) -> Re
     let label = view.describe(&example.label);
     match view.task {
         DataTask::LanguageModeling => print(format_args!(": {len} tokens, {targets} supervised\n")),
+        DataTask::Prompts => print(format_args!(": {len} tokens\n")),
         task if task.pools() => print(format_args!(": {label}, {len} tokens\n")),
         _ => print(format_args!(
             ": {label}, {len} tokens, {targets} in the answer\n"
@@ -226,13 +235,16 @@ fn show_counts(title: &str, counts: &Counts, task: DataTask) -> Result<()> {
         ("tokens", plain(counts.tokens)),
         (
             "supervised tokens",
-            plain(counts.supervised_tokens).filter(|_| !task.pools()),
+            plain(counts.supervised_tokens).filter(|_| !task.pools() && task != DataTask::Prompts),
         ),
         (
             "tokens shared within pairs",
             plain(counts.shared_prefix_tokens).filter(|(it, _)| *it > 0),
         ),
-        ("rows cut", affected(&counts.cut)),
+        (
+            "rows cut",
+            affected(&counts.cut).filter(|_| task != DataTask::Prompts),
+        ),
         ("rows dropped", affected(&counts.dropped)),
         (
             "bad rows skipped",

@@ -1,7 +1,7 @@
-//! How `ft data` shows the labels of a preference trainer's or a classifier's examples.
+//! How `ft data` shows the labels of examples, and the columns beside a prompt.
 
 use anyhow::Result;
-use console::{Alignment, Style, measure_text_width, pad_str};
+use console::{Alignment, Style, measure_text_width, pad_str, truncate_str};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
@@ -9,6 +9,8 @@ use super::output::{print, print_styled};
 use ft_data::{Counts, DataTask, Label, LabelMap, ProblemType};
 
 const BAR_WIDTH: u64 = 40;
+/// The most characters that are shown of a prompt's other columns.
+const COLUMN_WIDTH: usize = 100;
 /// With more classes than this, only the commonest and the rarest are listed.
 const SHOWN_CLASSES: usize = 40;
 /// KTO's classes, in the order of [`Counts::classes`].
@@ -35,6 +37,7 @@ impl<'a> LabelView<'a> {
     fn value(self, label: &Label) -> Value {
         match label {
             Label::None => Value::Null,
+            Label::Prompt(row) => serde_json::from_str(row).unwrap_or_default(),
             Label::Chosen => "chosen".into(),
             Label::Rejected { .. } => "rejected".into(),
             Label::Desirable(is_desirable) => RATINGS[usize::from(*is_desirable)].into(),
@@ -60,8 +63,10 @@ impl<'a> LabelView<'a> {
 
     /// Adds the label to an example's line of `--json`.
     pub fn add_to(self, line: &mut Value, label: &Label) {
-        if *label != Label::None {
-            line["label"] = self.value(label);
+        match label {
+            Label::None => {}
+            Label::Prompt(_) => line["row"] = self.value(label),
+            _ => line["label"] = self.value(label),
         }
         match label {
             Label::Rejected { margin } if self.task.pools() => line["margin"] = number(*margin),
@@ -69,6 +74,23 @@ impl<'a> LabelView<'a> {
             Label::Values(values) => line["target"] = values.iter().copied().map(number).collect(),
             _ => {}
         }
+    }
+
+    /// Prints the start of each column that the reward functions get beside a prompt.
+    pub fn show_columns(self, label: &Label) -> Result<()> {
+        let (Label::Prompt(_), Value::Object(row)) = (label, self.value(label)) else {
+            return Ok(());
+        };
+        let columns = Vec::from_iter(row.iter().filter(|(name, _)| *name != "prompt"));
+        for (name, cell) in &columns {
+            let line = format!("{}: {cell}", name.escape_debug());
+            let line = line.replace(char::is_control, " ");
+            print_styled(
+                Style::new().cyan(),
+                format_args!("  {}\n", truncate_str(&line, COLUMN_WIDTH, "…")),
+            )?;
+        }
+        print(if columns.is_empty() { "" } else { "\n" })
     }
 
     /// Prints how many of a split's rows have each class.

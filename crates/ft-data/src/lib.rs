@@ -8,7 +8,8 @@
 //! 4. `store` keeps the result in temporary files.
 //!
 //! For a [`DataTask`] other than SFT, a row also has a label, and may give two examples. `labels`
-//! turns a classifier's label column into its [`LabelMap`].
+//! turns a classifier's label column into its [`LabelMap`]. A prompt to sample from keeps its whole
+//! row for the reward functions: see `reward_row`.
 //!
 //! With [`Data::prepare_on`], the [`Ranks`] of a job divide that pass among them.
 //!
@@ -32,6 +33,7 @@ mod numpy_shuffle;
 mod prepare;
 mod prompter;
 mod ranks;
+mod reward_row;
 mod row;
 mod row_note;
 mod scoring;
@@ -45,6 +47,7 @@ mod tests;
 mod token_list;
 mod tokenizer;
 mod tokens;
+mod torch_shuffle;
 mod truncation;
 pub mod vqa;
 

@@ -13,6 +13,8 @@ pub enum RowLabel<C = LabelCell> {
     },
     Rating(bool),
     Cell(C),
+    /// The row is a prompt, whose columns are stored with its tokens.
+    Prompt,
 }
 
 impl<C> RowLabel<C> {
@@ -21,6 +23,7 @@ impl<C> RowLabel<C> {
             Self::Pair { margin } => RowLabel::Pair { margin },
             Self::Rating(is_desirable) => RowLabel::Rating(is_desirable),
             Self::Cell(cell) => RowLabel::Cell(convert(cell)),
+            Self::Prompt => RowLabel::Prompt,
         }
     }
 }

@@ -266,7 +266,7 @@ pub struct DataConfig {
     pub task_options: TaskOptions,
     pub seed: u64,
     /// The rows in a training batch. `dataloader_drop_last` rounds an epoch down to a multiple of
-    /// it.
+    /// it. For prompts it is those of a generation batch, and an epoch is always rounded down.
     pub train_batch_size: usize,
     pub eval_batch_size: usize,
     /// Whether the run needs an evaluation split.
@@ -286,7 +286,7 @@ impl DataConfig {
         match self.task {
             DataTask::Preference | DataTask::Ranking => 2,
             DataTask::Unpaired => 1 + usize::from(self.task_options.kl_batch_size.is_some()),
-            DataTask::LanguageModeling | DataTask::Classification => 1,
+            DataTask::LanguageModeling | DataTask::Classification | DataTask::Prompts => 1,
         }
     }
 
@@ -328,6 +328,11 @@ impl DataConfig {
                 keeps_end && task == DataTask::Unpaired,
                 "truncation_mode=keep_end",
                 "a long completion is cut at its end, so that the prompt is kept",
+            ),
+            (
+                keeps_end && task == DataTask::Prompts,
+                "truncation_mode=keep_end",
+                "a prompt that is longer than max_length is left out, and never cut",
             ),
             (
                 keeps_end && task == DataTask::Ranking,

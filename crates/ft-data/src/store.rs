@@ -14,8 +14,9 @@ use crate::format::Attachment;
 use crate::image::{PlacedImage, Processor, attach_images};
 use crate::limits::LengthLimit;
 use crate::ranks::{Extent, RankFiles};
+use crate::reward_row::RewardColumns;
 use crate::row::Origin;
-use crate::row_note::RowNote;
+use crate::row_note::{RowLabel, RowNote};
 use crate::settings::Truncation;
 use crate::task::Label;
 pub use crate::token_list::LabelledToken;
@@ -31,7 +32,8 @@ pub struct TokenSpan {
     file: u32,
     line: u64,
     /// Where the row's serialised [`PlacedImage`]s start, where its [`Attachment`] follows them,
-    /// and where that ends. All three are equal if the row has no images.
+    /// and where that ends. The first two are equal if the row has no images, and all three if it
+    /// has no attachment.
     attachment: [u64; 3],
 }
 
@@ -65,17 +67,18 @@ pub struct RowEntry {
 
 impl RowEntry {
     /// Truncates the `tokens` at `span` to `limit`. The row is dropped if no token with a loss is
-    /// left, or none of its images.
+    /// left, unless it is a prompt to sample from, or if none of its images is.
     fn new(
         tokens: &[LabelledToken],
         placed: &[PlacedImage],
         span: TokenSpan,
         limit: LengthLimit,
         images_hash: u64,
+        is_prompt: bool,
     ) -> Self {
         let range = kept_range(tokens.len(), placed, limit);
         let (start, kept) = (range.start, &tokens[range]);
-        let kept = if kept.iter().any(|token| token.has_loss()) {
+        let kept = if is_prompt || kept.iter().any(|token| token.has_loss()) {
             kept
         } else {
             &[]
@@ -164,10 +167,13 @@ impl RowBlock {
         let mut edges = [self.attachments.len(); 3];
         if !attachment.images.is_empty() {
             serde_json::to_writer(&mut self.attachments, placed)?;
-            edges[1] = self.attachments.len();
-            serde_json::to_writer(&mut self.attachments, attachment)?;
-            edges[2] = self.attachments.len();
         }
+        edges[1] = self.attachments.len();
+        let is_prompt = attachment.row.is_some();
+        if is_prompt || !attachment.images.is_empty() {
+            serde_json::to_writer(&mut self.attachments, attachment)?;
+        }
+        edges[2] = self.attachments.len();
         let whole = TokenSpan {
             start: 0,
             len: tokens.len() as u32,
@@ -175,7 +181,7 @@ impl RowBlock {
             line: origin.line,
             attachment: edges.map(|at| at as u64),
         };
-        let mut entry = RowEntry::new(tokens, placed, whole, limit, images_hash);
+        let mut entry = RowEntry::new(tokens, placed, whole, limit, images_hash, is_prompt);
         let kept = &tokens[entry.span.start as usize..][..entry.span.len as usize];
         entry.span.start = self.tokens.len() as u64;
         self.tokens.extend(kept);
@@ -210,7 +216,9 @@ impl RowBlock {
             if let Some((entry, _)) = self.entries.last_mut() {
                 entry.full_len = example.full_len as u32;
                 // The first token counts if it is the one that is pooled.
-                entry.targets = entry.targets.max(entry.span.len.min(1));
+                if !matches!(note.label, RowLabel::Prompt) {
+                    entry.targets = entry.targets.max(entry.span.len.min(1));
+                }
             }
         }
         self.notes.push(note);
@@ -273,6 +281,7 @@ impl TokenStoreWriter {
                 attachments: self.attachments.finish()?,
                 processor,
                 files: self.files,
+                columns: RewardColumns::default(),
             },
             self.entries.finish()?,
         ))
@@ -285,9 +294,15 @@ pub struct TokenStore {
     attachments: DiskList<u8>,
     processor: Option<Processor>,
     files: Vec<Arc<str>>,
+    columns: RewardColumns,
 }
 
 impl TokenStore {
+    /// Sets the columns that the row of every prompt is read with.
+    pub fn with_columns(self, columns: RewardColumns) -> Self {
+        Self { columns, ..self }
+    }
+
     /// The examples at `spans`. Their images are decoded on every core.
     pub fn examples(&self, spans: Vec<TokenSpan>) -> Vec<Result<Example>> {
         self.joined_examples(spans.into_iter().map(|span| (span, None)).collect())
@@ -316,24 +331,29 @@ impl TokenStore {
         let ids: Vec<u32> = tokens.iter().map(|token| token.id()).collect();
         let loss_mask: Vec<bool> = tokens.iter().map(|token| token.has_loss()).collect();
         let origin = self.origin(span);
-        let (prompt, answers) = match (&self.processor, span.attachment) {
-            (Some(processor), [_, start, end]) if start < end => {
-                let attached: Attachment =
-                    serde_json::from_slice(&self.attachments.read(start..end)?)?;
+        let attached = match span.attachment {
+            [_, start, end] if start < end => {
+                serde_json::from_slice(&self.attachments.read(start..end)?)?
+            }
+            _ => Attachment::default(),
+        };
+        let row = (attached.row).map(|row| self.columns.complete(&row, &attached.images));
+        let prompt = match &self.processor {
+            Some(processor) if !attached.images.is_empty() => {
                 let prefix = loss_mask.iter().take_while(|&&learnt| !learnt).count();
                 let placed = self.placed_images(span)?;
                 let prompt = attach_images(processor, ids, &attached.images, &placed, prefix);
-                (prompt.with_context(|| origin.clone())?, attached.answers)
+                prompt.with_context(|| origin.clone())?
             }
-            _ => (ids.into(), Vec::new()),
+            _ => ids.into(),
         };
         Ok(Example {
             input_ids: prompt.input_ids,
             loss_mask,
             images: prompt.images,
             bidirectional: prompt.bidirectional,
-            answers,
-            label: Label::None,
+            answers: attached.answers,
+            label: (row.transpose()?).map_or(Label::None, |row| Label::Prompt(row.into())),
             batch_row: 0,
             id: span.start,
             origin,
@@ -351,6 +371,7 @@ impl TokenStore {
             entry.span,
             limit,
             entry.images_hash,
+            false,
         );
         Ok(RowEntry {
             full_len: entry.full_len,

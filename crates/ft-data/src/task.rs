@@ -1,6 +1,9 @@
 //! What a run's rows are for, and the labels that its examples carry.
 
-use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Map, Value};
 
 use ft_config::value::choice;
 
@@ -18,10 +21,12 @@ pub enum DataTask {
     Ranking,
     /// Texts with a class or with values, for a sequence classifier.
     Classification,
+    /// Prompts to sample completions from, for GRPO, RLOO and distillation.
+    Prompts,
 }
 
 impl DataTask {
-    /// The task's value of the setting `trainer`.
+    /// The values of the setting `trainer` that have this task.
     pub fn trainer(self) -> &'static str {
         match self {
             Self::LanguageModeling => "sft",
@@ -29,6 +34,7 @@ impl DataTask {
             Self::Unpaired => "kto",
             Self::Ranking => "reward",
             Self::Classification => "classify",
+            Self::Prompts => "grpo, rloo or distillation",
         }
     }
 
@@ -49,6 +55,10 @@ pub struct TaskOptions {
     /// The token that pooling passes over. Unset, [`Tokenizer::pad_id`](crate::Tokenizer::pad_id)
     /// chooses it.
     pub pad_token: Option<String>,
+    /// Variables for the chat template of every prompt. A row's own take precedence.
+    pub chat_template_kwargs: Map<String, Value>,
+    /// A system message for every prompt that has none.
+    pub system_prompt: Option<String>,
 }
 
 /// What an example is, beside its tokens.
@@ -69,6 +79,28 @@ pub enum Label {
     Class(u32),
     /// One value for each of [`LabelMap::names`]: 0 or 1 for multi-label, or regression's targets.
     Values(Vec<f32>),
+    /// A prompt's row as a JSON object: `prompt` as text or as messages, and every other column of
+    /// the run's data. `image` or `images` describes each image as `{"path": ..}` or `{"bytes": ..}`.
+    #[serde(serialize_with = "write_row", deserialize_with = "read_row")]
+    Prompt(Arc<str>),
+}
+
+impl Label {
+    /// The JSON text of a prompt's row.
+    pub fn prompt_row(&self) -> Option<&str> {
+        match self {
+            Self::Prompt(row) => Some(row),
+            _ => None,
+        }
+    }
+}
+
+fn write_row<S: Serializer>(row: &str, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(row)
+}
+
+fn read_row<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<str>, D::Error> {
+    String::deserialize(deserializer).map(Arc::from)
 }
 
 choice! {

@@ -113,7 +113,12 @@ pub fn config(settings: &str) -> Result<DataConfig> {
                     Ranking,
                     Classification,
                 ];
-                config.task = all.into_iter().find(|it| value == it.trainer()).unwrap();
+                let task = all.into_iter().find(|it| value == it.trainer());
+                config.task = task.or((value == "grpo").then_some(Prompts)).unwrap();
+            }
+            "system_prompt" => config.task_options.system_prompt = SettingValue::parse(&value)?,
+            "chat_template_kwargs" => {
+                config.task_options.chat_template_kwargs = serde_json::from_value(value)?
             }
             "kl_batch_size" => config.task_options.kl_batch_size = SettingValue::parse(&value)?,
             "problem_type" => config.task_options.problem_type = SettingValue::parse(&value)?,

@@ -77,6 +77,13 @@ impl Conversation {
         reply.map(text_of)
     }
 
+    /// Removes the last message if it is a reply.
+    pub fn pop_reply(&mut self) -> Option<Value> {
+        let reply = self.messages.pop_if(|last| last["role"] == "assistant")?;
+        self.flags.pop();
+        Some(reply)
+    }
+
     /// The user's text and the assistant's, if the chat is one plain turn of each.
     pub fn into_exchange(self) -> Option<[String; 2]> {
         let is_plain = |message: &Value, role: &str| {

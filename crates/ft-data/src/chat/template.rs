@@ -1,6 +1,6 @@
 //! Compiles a model's chat templates, and renders conversations with them.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use minijinja::value::Serde;
 use minijinja::{Environment, State, Value};
 use regex::Regex;
@@ -105,6 +105,38 @@ impl ChatTemplate {
     pub fn prompt(&self, conversation: Conversation) -> Result<RenderedChat> {
         let chat = self.open(conversation)?;
         let text = chat.render(chat.messages.len(), true)?;
+        Ok(self.traits.markers.resolve(text, &mut []))
+    }
+
+    /// Like [`Self::prompt`], but a reply that ends `conversation` is left open for the model to
+    /// continue, as with transformers' `continue_final_message`.
+    pub fn continuation(&self, mut conversation: Conversation) -> Result<RenderedChat> {
+        const END: &str = "~7306520~ ";
+        const REMEDY: &str = "end the prompt with a user's message";
+        let last = conversation.messages.last_mut();
+        let Some(reply) = last.filter(|last| last["role"] == "assistant") else {
+            return self.prompt(conversation);
+        };
+        let text = match &mut reply["content"] {
+            serde_json::Value::Array(parts) => parts.last_mut().map(|part| &mut part["text"]),
+            content => Some(content),
+        };
+        let Some(serde_json::Value::String(text)) = text else {
+            bail!("the prompt's last message is a reply with no text to continue; {REMEDY}");
+        };
+        text.push_str(END);
+        let chat = self.open(conversation)?;
+        let mut text = chat.render(chat.messages.len(), false)?;
+        let end = text.rfind(END.trim_end()).with_context(|| {
+            format!("the chat template leaves out the reply that ends the prompt; {REMEDY}")
+        })?;
+        // A template that trims a reply would also have trimmed the end of its start.
+        let keeps_spaces = text[end..].starts_with(END);
+        text.truncate(if keeps_spaces {
+            end
+        } else {
+            text[..end].trim_end().len()
+        });
         Ok(self.traits.markers.resolve(text, &mut []))
     }
 

@@ -13,7 +13,7 @@ use crate::shuffle::Shuffle;
 use crate::store::{ExampleSpans, TokenSpan, TokenStore};
 use crate::task::{DataTask, Label};
 
-/// What a batch size counts: a pair, a rated answer or a text to classify.
+/// What a batch size counts: a pair, a rated answer, a text to classify or a prompt.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct LabelledRow {
@@ -74,7 +74,12 @@ impl LabelledRows {
         }
         let examples = self.store.joined_examples(spans).into_iter().zip(labels);
         let labelled = examples.map(|(example, (batch_row, label))| {
-            let example = example?;
+            let mut example = example?;
+            // A prompt's label is stored with its tokens.
+            let label = match self.task {
+                DataTask::Prompts => std::mem::take(&mut example.label),
+                _ => label,
+            };
             Ok(Example {
                 // An id is where the example's tokens start, and KTO's examples have at least two.
                 id: example.id + u64::from(label == Label::Mismatched),

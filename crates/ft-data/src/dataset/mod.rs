@@ -16,8 +16,9 @@ use crate::disk::DiskList;
 use crate::example::Example;
 use crate::shuffle::{Shuffle, ShufflePurpose};
 use crate::store::{TokenSpan, TokenStore};
-use crate::task::LabelMap;
+use crate::task::{DataTask, LabelMap};
 use crate::tokens::{EpochPass, ShardHash, Windows};
+use crate::torch_shuffle::EpochOrders;
 pub use dp_shard::DataParallelShard;
 pub(crate) use labelled::{ClassLabels, LabelledRow, LabelledRows};
 pub use packing::PackedRows;
@@ -200,7 +201,8 @@ impl Dataset {
     }
 
     /// An endless stream of batches of `rows` rows from `start` on, prefetched on another thread.
-    /// An epoch's last batch may be short. The order depends only on the seed and the epoch.
+    /// An epoch's last batch may be short. The order depends only on the seed and the epoch, and for
+    /// prompts it is that of TRL's `RepeatSampler`.
     pub fn batches(
         &self,
         rows: usize,
@@ -210,6 +212,7 @@ impl Dataset {
         let Self(split, shard) = self.clone();
         thread::spawn(move || {
             let mut position = split.wrap(start);
+            let mut prompt_orders = split.prompt_orders();
             loop {
                 let taken = if split.reuses_first_batch {
                     Position::default()
@@ -224,10 +227,18 @@ impl Dataset {
                     row: split.range(position.row, rows).end,
                     ..position
                 });
-                if send
-                    .send(split.batch(range, Some(pass), shard, position))
-                    .is_err()
-                {
+                let batch = match (&mut prompt_orders, &split.storage) {
+                    (Some(orders), RowStorage::Labelled(prompts)) => {
+                        let order = orders.of(taken.epoch);
+                        let rows = range.map(|row| order[row as usize].into());
+                        (prompts.read(rows, shard)).map(|examples| Batch {
+                            examples,
+                            next: position,
+                        })
+                    }
+                    _ => split.batch(range, Some(pass), shard, position),
+                };
+                if send.send(batch).is_err() {
                     break;
                 }
             }
@@ -249,6 +260,14 @@ impl Dataset {
 }
 
 impl SplitData {
+    /// The order of each epoch, if the rows are prompts that are shuffled.
+    fn prompt_orders(&self) -> Option<EpochOrders> {
+        let are_prompts =
+            matches!(&self.storage, RowStorage::Labelled(it) if it.task == DataTask::Prompts);
+        let seed = self.epoch_seed.filter(|_| are_prompts)?;
+        Some(EpochOrders::new(self.stored_rows as u32, seed))
+    }
+
     /// Moves a position at the end of an epoch to the start of the next.
     fn wrap(&self, position: Position) -> Position {
         match position.row < self.epoch_rows {

@@ -23,7 +23,8 @@ use crate::settings::DataSettings;
 use crate::tokenizer::Tokenizer;
 
 /// The keys of `dataset_columns` that make a row's answer.
-const ANSWERS: [&str; 10] = [
+const ANSWERS: [&str; 11] = [
+    "solution",
     "chosen",
     "rejected",
     "label",

@@ -229,7 +229,11 @@ impl RowReader {
         }
         Ok(ParsedRow {
             record,
-            attachment: Attachment { images, answers },
+            attachment: Attachment {
+                images,
+                answers,
+                row: None,
+            },
             warnings,
         })
     }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::chat::Conversation;
 use crate::image::ImageSource;
+use crate::reward_row::RewardRow;
 
 /// A row, before it is tokenised.
 pub enum Record {
@@ -45,10 +46,13 @@ impl Record {
     }
 }
 
-/// A row's images and reference answers, which are stored beside its tokens.
+/// A row's images, reference answers and columns for rewards, which are stored beside its tokens.
 #[derive(Default, Deserialize, Serialize)]
 pub struct Attachment {
     pub images: Vec<ImageSource>,
     /// The reference answers to a visual question.
     pub answers: Vec<String>,
+    /// The row, if it is a prompt to sample from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub row: Option<RewardRow>,
 }

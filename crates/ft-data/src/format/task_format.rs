@@ -11,6 +11,18 @@ pub const ANSWER_PAIRS: [[&str; 2]; 4] = [
     ["preferred_output", "non_preferred_output"],
 ];
 
+/// The columns that may hold a prompt to sample from, in order of precedence.
+pub const PROMPT_COLUMNS: [&str; 8] = [
+    "prompt",
+    "messages",
+    "conversations",
+    "contents",
+    "instruction",
+    "question",
+    "problem",
+    "prefix",
+];
+
 const TOKEN_PAIRS: [[&str; 2]; 2] = [
     ["chosen_ids", "rejected_ids"],
     ["chosen_input_ids", "rejected_input_ids"],
@@ -80,7 +92,7 @@ impl TaskFormat {
         let (tokens, text) = (&[Self::Tokens][..], &[Self::Text(None)][..]);
         let rest = &[Self::Text(Some("sentence")), Self::Images][..];
         match task {
-            DataTask::LanguageModeling => Vec::new(),
+            DataTask::LanguageModeling | DataTask::Prompts => Vec::new(),
             DataTask::Preference => pairs.into(),
             DataTask::Unpaired => [pairs, replies].concat(),
             DataTask::Ranking if is_scoring => [token_pairs, pairs, tokens, replies, text].concat(),
@@ -131,6 +143,9 @@ pub fn usual_columns(task: DataTask) -> Vec<String> {
     let formats = TaskFormat::all(task, false).into_iter();
     let mut names = Vec::from_iter(formats.flat_map(|format| format.columns("text").0));
     names.extend(label_columns(task));
+    if task == DataTask::Prompts {
+        names.extend(PROMPT_COLUMNS);
+    }
     names.sort_unstable();
     names.dedup();
     names.into_iter().map(String::from).collect()

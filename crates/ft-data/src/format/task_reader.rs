@@ -204,6 +204,7 @@ impl TaskReader {
             label,
             prompt_hash,
             attachment: Attachment {
+                row: None,
                 images,
                 answers: Vec::new(),
             },

@@ -10,6 +10,7 @@ use super::row_tokeniser::RowTokeniser;
 use super::{bad_rows::BadRows, labeller::Labeller, parallel::map_in_order};
 use crate::image::{CheckedImages, ImageSource, Processor};
 use crate::memory::TaskBudget;
+use crate::reward_row::RewardColumns;
 use crate::row::{Origin, Row};
 use crate::source::Chunk;
 use crate::store::RowBlock;
@@ -86,6 +87,8 @@ pub struct ReadReport {
     pub has_chats: bool,
     /// The classes that the first file with a `ClassLabel` column declares.
     pub class_names: Vec<String>,
+    /// The columns of prompts to sample from.
+    pub columns: RewardColumns,
     pub decoding_bytes: usize,
     /// Whether a row has an image that other ranks could not open by its path.
     pub has_private_images: bool,
@@ -100,6 +103,7 @@ impl ReadReport {
         self.empty_rows += later.empty_rows;
         self.bad.extend(later.bad);
         self.has_chats |= later.has_chats;
+        self.columns.extend(later.columns);
         if self.class_names.is_empty() {
             self.class_names = later.class_names;
         }
@@ -122,21 +126,22 @@ fn tokenise(
     let mut report = ReadReport::default();
     let class_names = reader.class_names(chunk);
     let mut empty_rows = chunk.blank_rows();
-    let is_kept = |row: &Result<Row>| {
+    let is_kept = |(_, row): &(usize, Result<Row>)| {
         let is_empty = row.as_ref().is_ok_and(Row::is_empty);
         empty_rows += u64::from(is_empty);
         !is_empty
     };
-    let mut rows = chunk.rows().filter(is_kept).peekable();
+    let mut rows = chunk.rows().enumerate().filter(is_kept).peekable();
     while rows.peek().is_some() {
-        let label = |row: Result<Row>| {
+        let label = |(index, row): (usize, Result<Row>)| {
             let Row { fields, origin } = row?;
-            let row = reader.tokenise(fields, &class_names, labeller);
+            let row = reader.tokenise(fields, (chunk, index), &class_names, labeller);
             let mut row = row.with_context(|| origin.clone())?;
             for warning in row.warnings.drain(..) {
                 report.warning(warning, 1, &origin);
             }
             report.has_chats |= row.is_chat;
+            report.columns.extend(std::mem::take(&mut row.columns));
             report.has_private_images |= (row.attachment.images.iter())
                 .any(|image| matches!(image, ImageSource::Inline(_)) || chunk.downloads_files());
             anyhow::Ok((row, origin))

@@ -15,6 +15,9 @@ use crate::store::LabelledToken;
 use crate::tokenizer::{Encoder, Token, Tokenizer};
 use ft_config::BadConfig;
 
+const NO_IMAGE: &str = "PaliGemma reads an image with every prompt, and this row has none; give it \
+                        a column `image`, or map yours, as in dataset_columns='{image: photo}'";
+
 /// Turns records into tokens with a loss mask. Each worker thread has its own.
 pub struct Labeller<'t> {
     tokenizer: &'t Tokenizer,
@@ -84,6 +87,15 @@ impl<'t> Labeller<'t> {
         let ids = self.encode_clipped(&layout.prompt_text(text, images)?)?;
         layout.check_placeholders(&ids, images)?;
         self.pack(ids.iter().map(|&id| (id, true)))
+    }
+
+    /// The tokens of a prompt with the `ids`, none of which has a loss.
+    pub fn label_prompt(&self, ids: &[u32], images: usize) -> Result<Vec<LabelledToken>> {
+        if let Some(layout) = self.layout {
+            ensure!(images > 0 || !layout.processor.has_prefix(), NO_IMAGE);
+            layout.check_placeholders(ids, images)?;
+        }
+        self.pack(ids.iter().map(|&id| (id, false)))
     }
 
     /// The ids of as much of `text` as the length limit needs, with no special tokens added.
@@ -253,11 +265,7 @@ impl<'t> Labeller<'t> {
         images: usize,
         layout: &ImageLayout,
     ) -> Result<(Vec<u32>, Vec<bool>)> {
-        ensure!(
-            images > 0,
-            "PaliGemma reads an image with every prompt, and this row has none; give it a column \
-             `image`, or map yours, as in dataset_columns='{{image: photo}}'"
-        );
+        ensure!(images > 0, NO_IMAGE);
         self.check_settings(layout).map_err(BadConfig::mark)?;
         match record {
             Record::Tokens { .. } => {

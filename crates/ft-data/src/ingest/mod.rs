@@ -5,6 +5,7 @@ mod chunks;
 mod labeller;
 pub mod mixture;
 mod parallel;
+mod prompt_labeller;
 mod row_tokeniser;
 mod sharing;
 mod task_labeller;
@@ -16,20 +17,23 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use crate::counts::AffectedRows;
-use crate::format::{ColumnMapping, RowReader, TaskPurpose, TaskReader};
+use crate::format::{ColumnMapping, RolloutReader, RowReader, TaskPurpose, TaskReader};
 use crate::image::{ImageLayout, Processor};
 use crate::limits::LengthLimit;
 use crate::memory::TaskBudget;
+use crate::reward_row::RewardColumns;
 use crate::row::Row;
 use crate::settings::DataSettings;
 use crate::source::{Chunk, DataSource, SourceSpec};
 use crate::store::RowBlock;
+use crate::task::TaskOptions;
 use crate::tokenizer::Tokenizer;
 pub use bad_rows::BadRows;
 use chunks::{ChunkTokeniser, ImageCheck, ReadReport, Tokenised, admit};
 pub use labeller::Labeller;
 pub use mixture::MixtureMember;
 pub use parallel::map_in_order;
+use prompt_labeller::PromptLabeller;
 use row_tokeniser::RowTokeniser;
 pub use sharing::Sharing;
 pub use task_labeller::TaskLabeller;
@@ -46,6 +50,8 @@ pub struct Ingest<'a> {
     pub settings: &'a DataSettings,
     /// What the rows are for and the id that pooling passes over, unless they are for SFT.
     pub task: Option<(TaskPurpose, Option<u32>)>,
+    /// The settings of the prompts, if the rows are prompts to sample from.
+    pub prompts: Option<&'a TaskOptions>,
     pub tokenizer: &'a Tokenizer,
     pub layout: Option<&'a ImageLayout<'a>>,
     /// The image processor of `layout`, limited to the run's `max_memory`.
@@ -59,6 +65,8 @@ pub struct Ingest<'a> {
     pub has_chats: bool,
     /// The classes that the files read so far declare, in order.
     pub class_names: Vec<String>,
+    /// The columns of the prompts read so far.
+    pub columns: RewardColumns,
     /// The most memory that decoding any one image read so far takes.
     pub decoding_bytes: usize,
 }
@@ -82,6 +90,13 @@ impl Ingest<'_> {
         let (tokenizer, layout, settings, vocabulary) =
             (self.tokenizer, self.layout, self.settings, self.vocabulary);
         let new_reader = |row| {
+            if let Some(options) = self.prompts {
+                let reader = RolloutReader::new(row, mapping.clone(), options, tokenizer)?;
+                return Ok(RowTokeniser::Prompts(
+                    reader,
+                    PromptLabeller { tokenizer, limit },
+                ));
+            }
             let Some((purpose, pad_id)) = self.task else {
                 let reader = RowReader::new(row, mapping.clone(), settings, tokenizer)?;
                 return Ok(RowTokeniser::Sft(reader, limit));
@@ -139,6 +154,7 @@ impl Ingest<'_> {
             return Err(report.bad.refuse(rows, true));
         }
         self.has_chats |= report.has_chats;
+        self.columns.extend(report.columns);
         let known = BTreeSet::from_iter(self.class_names.clone());
         (self.class_names).extend(
             report

@@ -1,4 +1,4 @@
-//! Takes one row from its cells to its stored examples, for SFT or for a task with labels.
+//! Takes one row from its cells to its stored examples, for SFT, a task with labels or sampling.
 //!
 //! That happens in two steps, since the images of many rows are checked together in between.
 
@@ -8,10 +8,14 @@ use anyhow::Result;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::labeller::Labeller;
+use super::prompt_labeller::{PromptLabeller, numbers_read_as_text};
 use super::task_labeller::{Sequence, TaskLabeller, are_identical, prompt_length, shared_prefix};
-use crate::format::{Attachment, Record, RowReader, TaskInput, TaskReader};
+use crate::format::{
+    Attachment, Record, RolloutPrompt, RolloutReader, RowReader, TaskInput, TaskReader,
+};
 use crate::image::CheckedImages;
 use crate::limits::LengthLimit;
+use crate::reward_row::{RewardColumns, RewardRow};
 use crate::row::{Fields, Origin};
 use crate::row_note::{RowLabel, RowNote};
 use crate::source::Chunk;
@@ -21,6 +25,7 @@ use crate::store::RowBlock;
 pub enum RowTokeniser<'t> {
     Sft(RowReader, LengthLimit),
     Task(TaskReader, TaskLabeller<'t>),
+    Prompts(RolloutReader<'t>, PromptLabeller<'t>),
 }
 
 /// A row whose images are not yet checked or placed.
@@ -31,6 +36,7 @@ pub struct PendingRow {
     pub attachment: Attachment,
     pub warnings: Vec<String>,
     pub is_chat: bool,
+    pub columns: RewardColumns,
 }
 
 impl RowTokeniser<'_> {
@@ -39,6 +45,7 @@ impl RowTokeniser<'_> {
         match self {
             Self::Sft(_, limit) => *limit,
             Self::Task(_, labeller) => labeller.reading_limit(),
+            Self::Prompts(_, labeller) => labeller.limit,
         }
     }
 
@@ -46,14 +53,16 @@ impl RowTokeniser<'_> {
     pub fn class_names(&self, chunk: &Chunk) -> Vec<String> {
         match self {
             Self::Task(reader, _) => reader.label_source().and_then(|it| chunk.class_names(it)),
-            Self::Sft(..) => None,
+            Self::Sft(..) | Self::Prompts(..) => None,
         }
         .unwrap_or_default()
     }
 
+    /// Tokenises the `fields` of the row at `index` in `chunk`.
     pub fn tokenise(
         &self,
         fields: Fields,
+        (chunk, index): (&Chunk, usize),
         classes: &[String],
         labeller: &mut Labeller,
     ) -> Result<PendingRow> {
@@ -69,6 +78,7 @@ impl RowTokeniser<'_> {
                             .into(),
                     ],
                     label: None,
+                    columns: RewardColumns::default(),
                     attachment: row.attachment,
                     warnings: row.warnings,
                 }
@@ -79,7 +89,30 @@ impl RowTokeniser<'_> {
                     is_chat: matches!(&row.input, TaskInput::Records(it) if is_chat(&it[0])),
                     sequences: task.tokenise(labeller, row.input, row.attachment.images.len())?,
                     label: row.label.zip(Some(row.prompt_hash)),
+                    columns: RewardColumns::default(),
                     attachment: row.attachment,
+                    warnings: row.warnings,
+                }
+            }
+            Self::Prompts(reader, prompts) => {
+                let numbers = numbers_read_as_text(&fields, chunk, index);
+                let row = reader.read(fields, numbers)?;
+                let is_untyped = chunk.csv_dialect().is_some();
+                let json = serde_json::to_string(&row.columns)?;
+                PendingRow {
+                    is_chat: matches!(row.prompt, RolloutPrompt::Chat(_)),
+                    sequences: vec![
+                        prompts
+                            .tokenise(labeller, row.prompt, row.images.len())?
+                            .into(),
+                    ],
+                    label: None,
+                    columns: RewardColumns::of(&row.columns, is_untyped),
+                    attachment: Attachment {
+                        images: row.images,
+                        answers: Vec::new(),
+                        row: Some(RewardRow { json, is_untyped }),
+                    },
                     warnings: row.warnings,
                 }
             }
@@ -97,6 +130,23 @@ impl RowTokeniser<'_> {
         labeller: &Labeller,
         block: &mut RowBlock,
     ) -> Result<()> {
+        let spreadsheet_row = origin.spreadsheet_row.and_then(|it| it.try_into().ok());
+        if let (Self::Prompts(_, prompts), Some(columns)) = (self, &row.attachment.row) {
+            let tokens = row.sequences.remove(0).into_tokens();
+            let prompt_hash = xxh3_64_with_seed(bytemuck::cast_slice(&tokens), images.hash);
+            // A resumed run must have the same rewards, so the columns are part of the fingerprint.
+            let hash = xxh3_64_with_seed(columns.json.as_bytes(), images.hash);
+            let example = prompts.place(labeller, tokens, images.tilings)?;
+            let note = RowNote {
+                label: RowLabel::Prompt,
+                prompt_hash,
+                prompt_lengths: [example.kept as u32; 2],
+                stored_lengths: [example.kept as u32; 2],
+                shared_prefix: 0,
+                spreadsheet_row,
+            };
+            return block.push_labelled(&[example], note, &row.attachment, hash, origin);
+        }
         let (Self::Task(_, task), Some((label, prompt_hash))) = (self, row.label) else {
             let tokens = row.sequences.remove(0).into_tokens();
             let (tokens, placed) = labeller.place(tokens, images.tilings)?;
@@ -123,7 +173,7 @@ impl RowTokeniser<'_> {
                 RowLabel::Pair { .. } => shared_prefix(first, last).min(prompt_length(last)) as u32,
                 _ => 0,
             },
-            spreadsheet_row: origin.spreadsheet_row.and_then(|it| it.try_into().ok()),
+            spreadsheet_row,
             label,
         };
         block.push_labelled(&examples, note, &row.attachment, images.hash, origin)
@@ -135,6 +185,7 @@ impl fmt::Display for RowTokeniser<'_> {
         match self {
             Self::Sft(reader, _) => reader.fmt(f),
             Self::Task(reader, _) => reader.fmt(f),
+            Self::Prompts(reader, _) => reader.fmt(f),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Builds the splits of a preference trainer or a classifier from its tokenised rows.
+//! Builds the splits of every trainer but SFT from its tokenised rows.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -228,5 +228,6 @@ fn stored_label(row: &NotedRow) -> u32 {
         RowLabel::Pair { margin } => margin.to_bits(),
         RowLabel::Rating(is_desirable) => is_desirable.into(),
         RowLabel::Cell(cell) => cell,
+        RowLabel::Prompt => 0,
     }
 }

@@ -231,6 +231,8 @@ impl Data {
         let mut ingest = Ingest {
             settings: data,
             task: has_labels.then_some((purpose, pad_id)),
+            prompts: (task == DataTask::Prompts).then_some(&settings.task_options),
+            columns: Default::default(),
             tokenizer,
             layout: layout.as_ref(),
             processor,
@@ -264,7 +266,7 @@ impl Data {
             processor.cloned(),
             sharing.as_ref().map(|it| it.files.clone()),
         )?;
-        let store = Arc::new(store);
+        let store = Arc::new(store.with_columns(std::mem::take(&mut ingest.columns)));
 
         mixture::apply_fractions(&mut train_rows, &fractions);
         let total = train_rows.iter().map(|rows| rows.end - rows.start).sum();

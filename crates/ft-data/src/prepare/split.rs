@@ -56,7 +56,12 @@ impl SplitBuilder {
         };
         let own_length = data.eval_max_length.filter(|_| kind == SplitKind::Eval);
         let max_length = own_length.or(data.max_length);
-        let length = max_length.unwrap_or(limits.context);
+        let are_prompts = settings.task == DataTask::Prompts;
+        let mut length = max_length.unwrap_or(limits.context);
+        if are_prompts {
+            // A prompt must leave room for at least one token.
+            length = length.min(limits.context.saturating_sub(1));
+        }
         let width = max_length.unwrap_or(limits.packed_width());
         let (length, keep) = match (packs, data.packing_strategy) {
             (false, _) => (length, data.truncation_mode),
@@ -74,14 +79,16 @@ impl SplitBuilder {
                 width.clamp(1, u32::MAX as usize) as u32,
             )),
             seed: settings.order_seed(),
-            shuffles_once: data.shuffle_dataset,
+            // For prompts, TRL's `shuffle_dataset` is what shuffles each epoch.
+            shuffles_once: data.shuffle_dataset && !are_prompts,
             shuffles_each_epoch: kind == SplitKind::Train
-                && data.train_sampling_strategy == Sampling::Random,
+                && data.train_sampling_strategy == Sampling::Random
+                && (data.shuffle_dataset || !are_prompts),
             reuses_first_batch: data.reuse_example_batch,
-            multiple: if data.dataloader_drop_last {
-                batch as u64
-            } else {
-                1
+            multiple: match (are_prompts, kind) {
+                (true, SplitKind::Train) => batch.max(1) as u64,
+                _ if data.dataloader_drop_last => batch as u64,
+                _ => 1,
             },
             truncates_image_rows: false,
             counts: Counts::default(),
@@ -164,6 +171,13 @@ impl SplitBuilder {
 
     fn into_dataset(self, storage: RowStorage, stored_rows: u64) -> Result<Dataset> {
         ensure!(
+            stored_rows >= self.multiple
+                || (self.task, self.kind) != (DataTask::Prompts, SplitKind::Train),
+            "there are {stored_rows} training prompts, and one generation batch takes {}; add prompts, \
+             or lower per_device_train_batch_size, gradient_accumulation_steps or generation_batch_size",
+            self.multiple
+        );
+        ensure!(
             stored_rows >= self.multiple,
             "dataloader_drop_last leaves no {} batch: there are {stored_rows} rows, and a batch has {}",
             self.name,
@@ -191,7 +205,41 @@ impl SplitBuilder {
         Ok(dataset)
     }
 
+    fn report_long_prompts(&self) -> Result<()> {
+        let Self { name, counts, .. } = self;
+        let Some(first) = &counts.dropped.first else {
+            return Ok(());
+        };
+        let limit = match self.limit.length {
+            length if length + 1 < self.context => {
+                format!("longer than {length} tokens (max_length)")
+            }
+            _ => format!(
+                "too long to leave room for a completion in the model's context of {} tokens",
+                self.context
+            ),
+        };
+        let images = match self.truncates_image_rows {
+            true => ". max_image_tokens makes images shorter",
+            false => "",
+        };
+        ensure!(
+            counts.dropped.rows < counts.rows,
+            "all {} {name} prompts are {limit}, and a prompt is never cut; shorten them{images}",
+            counts.rows
+        );
+        log::warn!(
+            "{} of {} {name} prompts are dropped, since they are {limit}; the first is {first}{images}",
+            counts.dropped.rows,
+            counts.rows
+        );
+        Ok(())
+    }
+
     fn report_truncation(&self) -> Result<()> {
+        if self.task == DataTask::Prompts {
+            return self.report_long_prompts();
+        }
         let Self { name, counts, .. } = self;
         let within = match self.limit.length {
             usize::MAX => String::new(),

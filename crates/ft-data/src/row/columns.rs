@@ -27,8 +27,15 @@ pub const TARGETS: [&str; 18] = [
     "multiple_choice_answer",
 ];
 
-/// The further keys of `dataset_columns`, for the preference trainers and for classifiers.
-pub const LABELLED_TARGETS: [&str; 5] = ["chosen", "rejected", "label", "margin", "text_pair"];
+/// The further keys of `dataset_columns`, for the preference trainers, classifiers and rewards.
+pub const LABELLED_TARGETS: [&str; 6] = [
+    "chosen",
+    "rejected",
+    "label",
+    "margin",
+    "text_pair",
+    "solution",
+];
 
 /// The columns that row formats read but that `dataset_columns` cannot produce.
 const UNMAPPED: [&str; 12] = [

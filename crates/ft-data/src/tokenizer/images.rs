@@ -6,7 +6,7 @@ use anyhow::{Context, Error, Result};
 use serde_json::{Value, json};
 
 use super::Tokenizer;
-use crate::chat::{Conversation, Message};
+use crate::chat::{ChatTemplate, Conversation, Message, RenderedChat};
 use crate::image::{ImageLayout, ImageSource, Processor, Prompt, SpecialTokens, attach_images};
 use crate::limits::PromptTooLong;
 
@@ -53,9 +53,22 @@ impl Tokenizer {
 
     /// The ids from which the model writes the next reply, with one placeholder for each image.
     pub(crate) fn conversation_ids(&self, conversation: Conversation) -> Result<Vec<u32>> {
+        self.rendered_ids(conversation, ChatTemplate::prompt)
+    }
+
+    /// Like [`Self::conversation_ids`], but a reply that ends `conversation` is continued.
+    pub(crate) fn continuation_ids(&self, conversation: Conversation) -> Result<Vec<u32>> {
+        self.rendered_ids(conversation, ChatTemplate::continuation)
+    }
+
+    fn rendered_ids(
+        &self,
+        conversation: Conversation,
+        render: fn(&ChatTemplate, Conversation) -> Result<RenderedChat>,
+    ) -> Result<Vec<u32>> {
         let layout = (conversation.images > 0).then(|| self.layout());
         let layout = layout.transpose()?;
-        let chat = self.template(&conversation)?.prompt(conversation)?;
+        let chat = render(self.template(&conversation)?, conversation)?;
         self.encode_chat(&match layout {
             Some(layout) => chat.with_images(&layout, &mut []),
             None => chat,

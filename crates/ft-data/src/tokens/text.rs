@@ -39,6 +39,8 @@ pub fn tokenise(
     mut sink: impl FnMut(&[u32]) -> Result<()>,
 ) -> Result<()> {
     let mut ingest = Ingest {
+        prompts: None,
+        columns: Default::default(),
         settings,
         task: None,
         tokenizer,
