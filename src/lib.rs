@@ -22,6 +22,21 @@
 //! # anyhow::Ok(())
 //! ```
 //!
+//! GRPO, RLOO and distillation train on completions that the model samples as it goes. Rewards are
+//! named as on the command line:
+//!
+//! ```no_run
+//! use ft::{Sources, Trainer, TrainerKind};
+//!
+//! let settings = (Sources::new().trainer(TrainerKind::Grpo))
+//!     .file("grpo.yaml")?
+//!     .overrides(["reward_funcs=[numeric_answer, my_rewards.is_brief]"])?
+//!     .resolve()?;
+//! let outcome = Trainer::new(settings)?.run()?;
+//! println!("{:?}", outcome.train.and_then(|row| row.get("rewards/is_brief/mean")));
+//! # anyhow::Ok(())
+//! ```
+//!
 //! A generator answers many [`Request`]s together:
 //!
 //! ```no_run
@@ -67,6 +82,7 @@ pub mod bundled;
 pub mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
+mod column_type;
 pub mod config;
 mod doctor;
 mod engine;
@@ -79,6 +95,8 @@ pub mod objectives;
 mod plan;
 mod predict;
 pub mod report;
+mod rewards;
+mod rollout;
 mod serve;
 #[cfg(test)]
 mod test_support;

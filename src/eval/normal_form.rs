@@ -10,7 +10,7 @@ use crate::config::{Normalization, Settings};
 static ARTICLE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\b(a|an|the)\b").expect("the pattern is valid"));
 /// A number's sign, whole part and decimals. A dash that follows a word or a digit is no sign.
-static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
+pub static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
     let whole = r"[0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+";
     let number = format!(r"(\B[-−]\p{{Sc}}?)?(?:({whole})(\.[0-9]+)?|\B(\.[0-9]+))");
     Regex::new(&number).expect("the pattern is valid")
@@ -24,10 +24,15 @@ pub struct NormalForm {
 
 impl NormalForm {
     pub fn new(settings: &Settings) -> Result<Self> {
-        Ok(Self {
-            pattern: settings.answer_pattern()?,
-            normalization: settings.eval_answer_normalization,
-        })
+        let pattern = settings.answer_pattern()?;
+        Ok(Self::with(pattern, settings.eval_answer_normalization))
+    }
+
+    pub fn with(pattern: Option<Regex>, normalization: Normalization) -> Self {
+        Self {
+            pattern,
+            normalization,
+        }
     }
 
     /// The normal form of the first group of the pattern's last match, or else of the whole match. It
@@ -41,7 +46,7 @@ impl NormalForm {
     }
 }
 
-fn normalize(text: &str, normalization: Normalization) -> String {
+pub fn normalize(text: &str, normalization: Normalization) -> String {
     let spaced = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ");
     match normalization {
         Normalization::None => text.into(),

@@ -37,12 +37,16 @@ mod state_pool;
 
 #[cfg(test)]
 pub(crate) use batch::{answer, complete_tokens};
-pub(crate) use batch::{complete, continuations};
+pub(crate) use batch::{complete, complete_by_rules, continuations};
+pub(crate) use generation_loop::pass_tokens;
 pub use generator::Generator;
 pub(crate) use logits::logits;
 pub use params::{Decoding, MAX_TOP_LOGPROBS, Sampling, SamplingParams};
 pub(crate) use prompting::trained_format;
 pub(crate) use ranks::{all_gather, gather};
 pub use request::{Completion, FinishReason, Request, RequestId, TokenLogprob};
+pub(crate) use scorer::{SCORING_BUDGET, score_on};
+pub(crate) use runner::MAX_LOGITS;
 pub use scorer::{ScoredModel, Scorer};
+pub(crate) use sequence::TokenRules;
 pub use served_model::ServedModel;

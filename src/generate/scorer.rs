@@ -20,7 +20,7 @@ use ft_models::DecoderConfig;
 use ft_runtime::comm::World;
 
 /// The tokens in a micro-batch, unless `micro_batch_tokens` is set.
-const BUDGET: usize = 1024;
+pub const SCORING_BUDGET: usize = 1024;
 
 /// A sequence with its group's index and the index of its pooled token.
 type Numbered<P> = (usize, usize, P);
@@ -143,7 +143,7 @@ impl Scorer {
         Ok(Self {
             engine,
             model: model.into(),
-            budget: settings.micro_batch_tokens.unwrap_or(BUDGET),
+            budget: settings.micro_batch_tokens.unwrap_or(SCORING_BUDGET),
             is_mid_pass: false,
         })
     }
@@ -196,33 +196,42 @@ impl Scorer {
         }
     }
 
-    /// Scores this rank's inputs, and returns all ranks' scores in the order of their groups.
     fn run(&mut self, inputs: Vec<Numbered<Prompt>>) -> Result<Vec<Vec<f32>>> {
-        let example = |(id, (group, pooled, prompt)): (u64, Numbered<Prompt>)| Example {
-            loss_mask: (0..prompt.input_ids.len()).map(|at| at == pooled).collect(),
-            input_ids: prompt.input_ids,
-            images: prompt.images,
-            bidirectional: prompt.bidirectional,
-            answers: Vec::new(),
-            label: Label::None,
-            batch_row: group,
-            id,
-            origin: Origin::new("the input".into(), id + 1),
-        };
-        let examples = Vec::from_iter((0..).zip(inputs).map(example));
-        let own = examples.iter().map(|it| it.input_ids.len()).max();
-        // All ranks must hold the same RoPE tables, since their length is part of a program.
-        let longest = self.engine.world.all_gather_object(own)?.into_iter().max();
-        let Some(longest) = longest.flatten() else {
-            return Ok(Vec::new());
-        };
-        self.engine.ensure_rope_tables(longest)?;
         self.engine.limit_programs(MAX_PROGRAMS)?;
-        let objective: Arc<dyn Objective> = Arc::new(Scores);
-        let sums = (self.engine.evaluate(&objective, &examples, self.budget))
-            .context("cannot score the inputs")?;
-        Ok(sums.examples.into_iter().map(|it| it.sums).collect())
+        score_on(&mut self.engine, inputs, self.budget)
     }
+}
+
+/// Scores this rank's inputs, and returns all ranks' scores in the order of their groups.
+pub fn score_on(
+    engine: &mut Engine,
+    inputs: Vec<Numbered<Prompt>>,
+    budget: usize,
+) -> Result<Vec<Vec<f32>>> {
+    let example = |(id, (group, pooled, prompt)): (u64, Numbered<Prompt>)| Example {
+        loss_mask: (0..prompt.input_ids.len()).map(|at| at == pooled).collect(),
+        input_ids: prompt.input_ids,
+        images: prompt.images,
+        bidirectional: prompt.bidirectional,
+        answers: Vec::new(),
+        label: Label::None,
+        batch_row: group,
+        id,
+        origin: Origin::new("the input".into(), id + 1),
+    };
+    let examples = Vec::from_iter((0..).zip(inputs).map(example));
+    let own = examples.iter().map(|it| it.input_ids.len()).max();
+    // All ranks must hold the same RoPE tables, since their length is part of a program.
+    let longest = engine.world.all_gather_object(own)?.into_iter().max();
+    let Some(longest) = longest.flatten() else {
+        return Ok(Vec::new());
+    };
+    engine.ensure_rope_tables(longest)?;
+    let objective: Arc<dyn Objective> = Arc::new(Scores);
+    let sums = engine
+        .evaluate(&objective, &examples, budget)
+        .context("cannot score the inputs")?;
+    Ok(sums.examples.into_iter().map(|it| it.sums).collect())
 }
 
 impl Drop for Scorer {
