@@ -1,6 +1,7 @@
 //! How much memory the KV cache may take, and how many tokens and sequences that holds.
 
 use crate::{config::Settings, load::Model};
+use ft_graph::Shape;
 use ft_models::nn::KvCache;
 use ft_runtime::backend::Backend;
 
@@ -24,6 +25,8 @@ pub struct KvBudget {
     pub bytes: usize,
     /// The most sequences that run at once.
     pub sequences: usize,
+    /// Whether the cache takes the memory of a training step's activations, which are not needed meanwhile.
+    pub shares_workspace: bool,
 }
 
 impl Default for KvBudget {
@@ -31,6 +34,7 @@ impl Default for KvBudget {
         Self {
             bytes: 1 << 30,
             sequences: CPU_SEQUENCES,
+            shares_workspace: false,
         }
     }
 }
@@ -46,8 +50,15 @@ impl KvBudget {
         Self {
             bytes: (settings.kv_cache_size).map_or(bytes, |size| free.min(size.0 as usize)),
             sequences: (settings.max_num_seqs.unwrap_or(sequences)).min(MAX_SEQUENCES),
+            shares_workspace: false,
         }
     }
+}
+
+/// The tensors of a cache on one rank.
+pub(super) fn kv_cache_state(model: &Model, size: KvCache) -> Vec<(String, Shape)> {
+    let tensors = (model.decoder).kv_cache_state(size, model.precision.compute, model.mesh);
+    Vec::from_iter(tensors.map(|(name, sharding)| (name, sharding.local())))
 }
 
 /// What a model's cache takes on one rank.
@@ -65,9 +76,8 @@ pub struct KvCost {
 impl KvCost {
     pub fn of(model: &Model) -> Self {
         let shapes = |rows, states| {
-            let (one, dtype) = (KvCache { rows, states }, model.precision.compute);
-            let tensors = model.decoder.kv_cache_state(one, dtype, model.mesh);
-            tensors.map(|(_, sharding)| sharding.local())
+            let tensors = kv_cache_state(model, KvCache { rows, states });
+            tensors.into_iter().map(|(_, shape)| shape)
         };
         let widest = shapes(1, 0).map(|it| it.elements()).fold(256, usize::max);
         Self {

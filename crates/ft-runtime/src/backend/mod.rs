@@ -141,6 +141,19 @@ pub trait Backend: Send {
         false
     }
 
+    /// Stores state tensors of zeros in the programs' working memory, as a trainer does with its KV
+    /// cache. Until that is [reclaimed](Self::reclaim_workspace), programs work in other memory, which
+    /// is only as large as those programs need. The default suits a backend that holds no working
+    /// memory between runs.
+    fn lend_workspace(&mut self, state: &[(String, Shape)]) -> Result<()> {
+        (state.iter()).try_for_each(|(name, shape)| self.put_zeros(name, shape))
+    }
+
+    /// Gives the memory of these [lent](Self::lend_workspace) tensors back to the programs.
+    fn reclaim_workspace(&mut self, state: &[(String, Shape)]) -> Result<()> {
+        (state.iter()).try_for_each(|(name, _)| self.put_zeros(name, &Shape::scalar()))
+    }
+
     /// Stores a state tensor with `value` in every element.
     fn put_filled(&mut self, name: &str, shape: &Shape, value: f64) -> Result<()> {
         if value == 0.0 {

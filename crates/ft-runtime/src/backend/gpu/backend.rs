@@ -32,6 +32,8 @@ const RESERVE: usize = 2 << 30;
 /// memory for every launch in it, and a run may meet any number of micro-batch sizes.
 pub(super) const MAX_BOUND_PROGRAMS: usize = 32;
 const MAX_CUDA_GRAPHS: usize = 2048;
+/// A state tensor in the working memory is aligned as CUDA aligns an allocation.
+const LENT_ALIGNMENT: usize = 256;
 
 pub struct Gpu<D: Driver> {
     programs: Vec<CompiledProgram>,
@@ -40,7 +42,9 @@ pub struct Gpu<D: Driver> {
     pub(super) bound: HashMap<Form, BoundProgram<D>>,
     pub(super) store: DeviceStore,
     /// The working memory on the device. All programs share it, since only one runs at a time.
-    arena: Option<Tensor>,
+    /// While the first arena is lent to state tensors, programs work in the second.
+    arenas: [Option<Tensor>; 2],
+    is_lent: bool,
     /// The address and size of the pinned host memory that programs offload activations to.
     pinned: (u64, usize),
     /// The names of the ops whose kernels failed the self-test, and which run as plain Candle ops.
@@ -80,6 +84,8 @@ pub(super) struct Form {
     /// Whether it overwrites lazily zeroed gradients, rather than adding to them.
     overwrites_gradients: bool,
     uses_cudnn: bool,
+    /// Whether it works in the second arena.
+    is_lent: bool,
 }
 
 impl<D: Driver> Gpu<D> {
@@ -89,7 +95,8 @@ impl<D: Driver> Gpu<D> {
             bound: HashMap::new(),
             uses_cudnn: driver.has_cudnn(),
             store: DeviceStore::default(),
-            arena: None,
+            arenas: [None, None],
+            is_lent: false,
             pinned: (0, 0),
             disabled_ops: BTreeSet::new(),
             reported: BTreeSet::new(),
@@ -117,7 +124,8 @@ impl<D: Driver> Gpu<D> {
 
     /// Drops all programs, state and working memory.
     pub(super) fn clear(&mut self) {
-        (self.programs, self.bound, self.store, self.arena) = Default::default();
+        (self.programs, self.bound, self.store, self.arenas) = Default::default();
+        self.is_lent = false;
         self.reported.clear();
     }
 
@@ -137,25 +145,28 @@ impl<D: Driver> Gpu<D> {
         executable.lower(&self.context(placeholder_addresses(executable)))
     }
 
-    /// Grows the working memory on the device and on the host to at least these sizes.
-    fn reserve(&mut self, device_bytes: usize, host_bytes: usize) -> Result<()> {
-        let words = device_bytes.div_ceil(4);
-        if self
-            .arena
-            .as_ref()
-            .is_none_or(|arena| arena.elem_count() < words)
-        {
+    /// Grows an arena to at least this size, and returns its address.
+    fn grow_arena(&mut self, index: usize, bytes: usize) -> Result<u64> {
+        let (arena, words) = (&mut self.arenas[index], bytes.div_ceil(4));
+        if arena.as_ref().is_none_or(|it| it.elem_count() < words) {
             self.store.generation += 1;
-            self.arena = None;
+            *arena = None;
             self.driver.finish()?;
-            self.arena = Some(allocate(&self.driver, &Shape::new(DType::F32, [words]))?);
+            *arena = Some(allocate(&self.driver, &Shape::new(DType::F32, [words]))?);
         }
+        (self.driver).address(arena.as_ref().context("there is no working memory")?)
+    }
+
+    /// Grows the working memory on the device and on the host to at least these sizes. Returns its
+    /// address on the device.
+    fn reserve(&mut self, device_bytes: usize, host_bytes: usize) -> Result<u64> {
+        let address = self.grow_arena(self.is_lent.into(), device_bytes)?;
         if self.pinned.1 < host_bytes {
             self.store.generation += 1;
             self.pinned = (0, 0);
             self.pinned = (self.driver.pin_host_memory(host_bytes)?, host_bytes);
         }
-        Ok(())
+        Ok(address)
     }
 
     /// Returns whether the program can overwrite its gradients, because all are lazily zeroed.
@@ -201,7 +212,7 @@ impl<D: Driver> Gpu<D> {
             self.store.pack(&mut self.driver, packed)?;
         }
         let (layout, scratch) = (&executable.layout, self.dry_run(executable).scratch_bytes);
-        self.reserve(layout.device_bytes + scratch, layout.host_bytes)?;
+        let device = self.reserve(layout.device_bytes + scratch, layout.host_bytes)?;
 
         let executable = &self.programs[form.program].executable;
         let (graph, mut state) = (executable.graph(), Vec::new());
@@ -210,9 +221,6 @@ impl<D: Driver> Gpu<D> {
             check_input(graph, input, held.map(|held| &held.tensor))?;
             state.extend(held.map(|held| held.view.address));
         }
-        let device = self
-            .driver
-            .address(self.arena.as_ref().context("there is no working memory")?)?;
         let mut context = self.context(Addresses {
             device,
             host: self.pinned.0,
@@ -263,11 +271,9 @@ impl<D: Driver> Backend for Gpu<D> {
     /// The current total is also the peak, since neither the state nor the working memory ever
     /// shrinks.
     fn peak_memory(&self) -> Option<u64> {
-        let arena = self
-            .arena
-            .as_ref()
-            .map_or(0, |arena| Shape::of(arena).bytes());
-        Some((self.store.bytes() + arena) as u64)
+        let arenas = self.arenas.iter().flatten();
+        let working: usize = arenas.map(|arena| Shape::of(arena).bytes()).sum();
+        Some((self.store.bytes() + working) as u64)
     }
 
     fn put(&mut self, name: &str, tensor: Tensor) -> Result<()> {
@@ -285,6 +291,23 @@ impl<D: Driver> Backend for Gpu<D> {
         self.store
             .lazy_zeros
             .extend(lazy_zero_grad::is_worthwhile(shape).then(|| name.into()));
+        Ok(())
+    }
+
+    /// The tensors lie at the same addresses each time, so the programs keep their CUDA graphs.
+    fn lend_workspace(&mut self, state: &[(String, Shape)]) -> Result<()> {
+        let room = |shape: &Shape| shape.bytes().next_multiple_of(LENT_ALIGNMENT);
+        let mut address = self.grow_arena(0, state.iter().map(|it| room(&it.1)).sum())?;
+        self.is_lent = true;
+        for (name, shape) in state {
+            self.store.zero_at(&mut self.driver, name, shape, address)?;
+            address += room(shape) as u64;
+        }
+        Ok(())
+    }
+
+    fn reclaim_workspace(&mut self, _: &[(String, Shape)]) -> Result<()> {
+        self.is_lent = false;
         Ok(())
     }
 
@@ -361,6 +384,7 @@ impl<D: Driver> Backend for Gpu<D> {
             program: program.0,
             overwrites_gradients: self.prepare_gradients(program)?,
             uses_cudnn: !masks.is_empty(),
+            is_lent: self.is_lent,
         };
         let kept = self.bound.remove(&form);
         let current = kept.filter(|bound| bound.generation == self.store.generation);

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::views::dense_view;
 use crate::kernels::cuda::{
@@ -15,6 +15,9 @@ use crate::kernels::cuda::{
     elementwise::{self, Assignment},
 };
 use ft_graph::{Shape, passes::PackedWeight};
+
+/// Stands for the programs' working memory, where a tensor's stack is named.
+const WORKSPACE: &str = "working memory";
 
 #[derive(Default)]
 pub struct DeviceStore {
@@ -33,7 +36,7 @@ pub struct DeviceStore {
 pub struct DeviceTensor {
     pub tensor: Tensor,
     pub view: View,
-    /// The packed weight in whose memory this tensor lives, if any.
+    /// The packed weight in whose memory this tensor lives, if any, or else [`WORKSPACE`].
     stack: Option<Arc<str>>,
 }
 
@@ -88,6 +91,32 @@ impl DeviceStore {
         }
         self.forget(name);
         self.hold(driver, name.into(), allocate(driver, shape)?, None)
+    }
+
+    /// Sets the named state to zeros at an address in the working memory. If it was there before, the
+    /// programs that are bound to it stay valid.
+    pub fn zero_at(
+        &mut self,
+        driver: &mut impl Driver,
+        name: &str,
+        shape: &Shape,
+        address: u64,
+    ) -> Result<()> {
+        let view = dense_view(address, shape);
+        let is_there = |held: &DeviceTensor| held.view == view && Shape::of(&held.tensor) == *shape;
+        if !self.held.get(name).is_some_and(is_there) {
+            // Only the tensor's shape is read, so it need not own any elements.
+            let one = Tensor::zeros((), shape.dtype, &Device::Cpu)?;
+            let held = DeviceTensor {
+                tensor: one.broadcast_as(&shape.dims[..])?,
+                view,
+                stack: Some(WORKSPACE.into()),
+            };
+            self.held.insert(name.into(), held);
+            self.generation += 1;
+        }
+        self.lazy_zeros.remove(name);
+        issue_steps(driver, |steps| elementwise::copy_or_zero(steps, None, view))
     }
 
     /// If the named state is lazily zeroed, writes the zeros to its memory.

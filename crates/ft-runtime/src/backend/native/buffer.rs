@@ -55,6 +55,11 @@ impl CpuBuffer {
         Self::new(&aligned.reshape(&shape.dims[..])?)
     }
 
+    /// Drops the buffer and returns its pages to the system, which the allocator may not do by itself.
+    pub fn release(self) {
+        pages::discard(self.addresses());
+    }
+
     pub fn tensor(&self) -> &Tensor {
         &self.tensor
     }

@@ -12,7 +12,7 @@ mod quantized;
 mod recurrent;
 mod scratch;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, mem};
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
@@ -47,6 +47,10 @@ pub struct Native {
     bound: Option<(usize, Vec<CpuBuffer>)>,
     /// Working buffers, largest first. All programs share them, since only one runs at a time.
     slots: Vec<CpuBuffer>,
+    /// Whether the working memory is [lent](Backend::lend_workspace).
+    is_lent: bool,
+    /// The sizes that `slots` had before `is_lent` last changed, and will have when it changes back.
+    other_slots: Vec<usize>,
     programs: Vec<CpuExecutable>,
     /// Whether the weights have been moved into huge pages.
     has_huge_pages: bool,
@@ -84,6 +88,8 @@ impl Native {
             state: HashMap::new(),
             bound: None,
             slots: Vec::new(),
+            is_lent: false,
+            other_slots: Vec::new(),
             programs: Vec::new(),
             has_huge_pages: false,
         })
@@ -174,9 +180,33 @@ impl Native {
         pages::make_huge(buffers.map(CpuBuffer::addresses));
     }
 
+    /// Replaces the working buffers with those for a time in which the memory is lent, or is not.
+    fn set_lent(&mut self, is_lent: bool) -> Result<()> {
+        self.bound = None;
+        if mem::replace(&mut self.is_lent, is_lent) == is_lent {
+            return Ok(());
+        }
+        let held = self.slots.iter().map(CpuBuffer::len).collect();
+        self.slots.drain(..).for_each(CpuBuffer::release);
+        grow_slots(&mut self.slots, mem::replace(&mut self.other_slots, held))
+    }
+
     fn has_bf16(&self) -> bool {
         !matches!(self.lowering.bf16, MatmulEngine::Gemm(_))
     }
+}
+
+/// Makes each working buffer at least as large as its entry in `sizes`.
+fn grow_slots(slots: &mut Vec<CpuBuffer>, sizes: impl IntoIterator<Item = usize>) -> Result<()> {
+    for (index, size) in sizes.into_iter().enumerate() {
+        let zeros = || CpuBuffer::zeros(&Shape::new(DType::F32, [size.div_ceil(4)]));
+        match slots.get_mut(index) {
+            Some(slot) if slot.len() >= size => {}
+            Some(slot) => *slot = zeros()?,
+            None => slots.push(zeros()?),
+        }
+    }
+    Ok(())
 }
 
 impl Backend for Native {
@@ -220,6 +250,17 @@ impl Backend for Native {
         true
     }
 
+    fn lend_workspace(&mut self, state: &[(String, Shape)]) -> Result<()> {
+        self.set_lent(true)?;
+        (state.iter()).try_for_each(|(name, shape)| self.put_zeros(name, shape))
+    }
+
+    fn reclaim_workspace(&mut self, state: &[(String, Shape)]) -> Result<()> {
+        let lent = state.iter().filter_map(|it| self.state.remove(&it.0));
+        lent.for_each(CpuBuffer::release);
+        self.set_lent(false)
+    }
+
     fn get(&self, name: &str) -> Result<Tensor> {
         let buffer = self
             .state
@@ -239,14 +280,7 @@ impl Backend for Native {
         check_mesh(&graph, &self.world)?;
         self.prepare_to_decode(&graph);
         let executable = CpuExecutable::new(graph, self.lowering)?;
-        for (index, size) in executable.slot_sizes().enumerate() {
-            let words = Shape::new(DType::F32, [size.div_ceil(4)]);
-            match self.slots.get_mut(index) {
-                Some(slot) if slot.len() >= size => {}
-                Some(slot) => *slot = CpuBuffer::zeros(&words)?,
-                None => self.slots.push(CpuBuffer::zeros(&words)?),
-            }
-        }
+        grow_slots(&mut self.slots, executable.slot_sizes())?;
         self.programs.push(executable);
         Ok(Program(self.programs.len() - 1))
     }
@@ -269,7 +303,11 @@ impl Backend for Native {
         };
         let state = match self.bound.take() {
             Some((last, state)) if last == program.0 => state,
-            _ => graph.state.iter().map(held).collect::<Result<_>>()?,
+            _ => {
+                // The program may have been compiled while the other set of buffers was in use.
+                grow_slots(&mut self.slots, executable.slot_sizes())?;
+                graph.state.iter().map(held).collect::<Result<_>>()?
+            }
         };
         let (_, state) = self.bound.insert((program.0, state));
         let memory = RunBuffers {

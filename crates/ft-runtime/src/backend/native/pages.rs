@@ -1,5 +1,5 @@
 //! Asks Linux for huge pages. Decoding streams the weights and the KV cache from memory, and with small
-//! pages it waits for the TLB. No advice changes a byte, so errors are ignored.
+//! pages it waits for the TLB. No result depends on the advice, so errors are ignored.
 #![allow(unsafe_code)]
 
 use std::{collections::BTreeMap, ops::Range};
@@ -9,6 +9,7 @@ const HUGE_PAGE: usize = 2 << 20;
 /// The values of `madvise`'s argument.
 #[derive(Clone, Copy)]
 enum Advice {
+    DontNeed = 4,
     HugePage = 14,
     /// Linux 6.1 and later have it.
     Collapse = 25,
@@ -16,8 +17,16 @@ enum Advice {
 
 /// Asks that these addresses get huge pages when they are first written.
 pub fn prefer_huge(addresses: Range<usize>) {
-    let pages = addresses.start.div_ceil(HUGE_PAGE)..addresses.end / HUGE_PAGE;
-    advise(pages, Advice::HugePage);
+    advise(whole_pages(addresses), Advice::HugePage);
+}
+
+/// Returns the pages of a live buffer to the system, after which they read as zeros.
+pub fn discard(addresses: Range<usize>) {
+    advise(whole_pages(addresses), Advice::DontNeed);
+}
+
+fn whole_pages(addresses: Range<usize>) -> Range<usize> {
+    addresses.start.div_ceil(HUGE_PAGE)..addresses.end / HUGE_PAGE
 }
 
 /// Moves buffers that are already written into huge pages, at the same addresses. A small model's weights
@@ -45,7 +54,8 @@ fn advise(pages: Range<usize>, advice: Advice) {
     #[cfg(target_os = "linux")]
     if !pages.is_empty() {
         let start = std::ptr::without_provenance_mut(pages.start * HUGE_PAGE);
-        // SAFETY: advice about page sizes leaves memory's contents alone, and Linux checks the range.
+        // SAFETY: advice about page sizes leaves memory's contents alone, and `DontNeed` zeroes only
+        // the numbers of a buffer that is being released. Linux checks the range.
         unsafe { libc::madvise(start, pages.len() * HUGE_PAGE, advice as libc::c_int) };
     }
 }
