@@ -27,6 +27,9 @@ pub struct WeightHashes {
     pub base: Option<String>,
     /// The hash of the adapter that training began from.
     pub adapter: Option<String>,
+    /// Those two hashes of each teacher of a distillation run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub teachers: Option<String>,
 }
 
 impl WeightHashes {

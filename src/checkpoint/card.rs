@@ -20,7 +20,7 @@ use ft_models::nn::LoraConfig;
 const FILE: &str = "README.md";
 const HUB: &str = "https://huggingface.co";
 const LICENCE_KEYS: [&str; 3] = ["license", "license_name", "license_link"];
-const RESULTS: [(&str, &str); 17] = [
+const RESULTS: [(&str, &str); 21] = [
     ("loss", "Training loss"),
     ("mean_token_accuracy", "Training token accuracy"),
     ("eval_loss", "Held-out loss"),
@@ -29,6 +29,10 @@ const RESULTS: [(&str, &str); 17] = [
     ("rewards/accuracies", "Training preference accuracy"),
     ("eval_rewards/accuracies", "Held-out preference accuracy"),
     ("eval_rewards/margins", "Held-out reward margin"),
+    ("reward", "Training reward"),
+    ("eval_reward", "Held-out reward"),
+    ("completions/mean_length", "Training completion length"),
+    ("eval_completions/mean_length", "Held-out completion length"),
     ("accuracy", "Training accuracy"),
     ("eval_accuracy", "Held-out accuracy"),
     ("eval_margin", "Held-out reward margin"),

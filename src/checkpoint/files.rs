@@ -15,6 +15,8 @@ pub const METRICS: &str = "metrics.jsonl";
 pub const CHECKPOINT_PREFIX: &str = "checkpoint-";
 /// The file that holds a checkpoint's `TrainerState`.
 pub const STATE: &str = "state.json";
+/// The file that holds the completions that steps after a checkpoint still train on.
+pub const ROLLOUTS: &str = "rollouts.json";
 /// A checkpoint's optimiser state has a subfolder, because some inference servers load every
 /// safetensors file that lies beside a config.
 pub const OPTIMIZER: &str = "optimizer/";

@@ -36,6 +36,9 @@ pub struct RunIdentity {
     /// The starting adapter's alpha, rsLoRA and dropout settings. Early runs did not record them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     adapter: Option<String>,
+    /// What identifies the teachers of a distillation run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    teachers: Option<String>,
     /// Hashes of the starting weights, which are unset until the weights are loaded.
     #[serde(default)]
     pub weights: WeightHashes,
@@ -83,17 +86,14 @@ impl RunIdentity {
         world: &World,
     ) -> Result<Self> {
         let model = Self::name_model(settings, files)?;
-        let adapter = files.adapter().map(|adapter| {
-            let config = adapter.lora().to_json("", None);
-            let keys = ["lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout"];
-            keys.map(|key| format!("{key}={}", config[key])).join(" ")
-        });
+        let adapter = describe_adapter(files);
         let ranked = settings.ranking().and(data.eval.as_ref());
         Ok(Self {
             settings: settings.critical(),
             replicas,
             model,
             adapter,
+            teachers: None,
             weights: WeightHashes::default(),
             template_date: settings.data.template_date.map(|date| date.to_string()),
             label_rules: LABEL_RULES,
@@ -104,6 +104,22 @@ impl RunIdentity {
                 .transpose()?,
             total_steps,
         })
+    }
+
+    /// Adds a teacher of a distillation run: the `ids` that pick it, its settings and its files.
+    pub fn add_teacher(
+        &mut self,
+        ids: &[String],
+        settings: &Settings,
+        files: &ModelFiles,
+    ) -> Result<()> {
+        let mut parts = Self::name_model(settings, files)?;
+        parts.extend(describe_adapter(files));
+        let picked = (!ids.is_empty()).then(|| format!(" for {ids:?}"));
+        let own = parts.join(" with ") + &picked.unwrap_or_default();
+        let all = Vec::from_iter(self.teachers.take().into_iter().chain([own]));
+        self.teachers = Some(all.join(", and "));
+        Ok(())
     }
 
     /// What identifies the model that a run starts from: its base, and any adapter.
@@ -131,7 +147,8 @@ impl RunIdentity {
     pub fn sources(&self, data: &Data) -> String {
         let eval = (data.eval.as_ref())
             .map(|eval| format!(", with {} held out", SplitFingerprint::counted(eval)));
-        let model = self.model.join(" with ");
+        let teachers = (self.teachers.as_ref()).map(|it| format!(", the teacher of {it},"));
+        let model = self.model.join(" with ") + &teachers.unwrap_or_default();
         format!(
             "the model of {model} and {}{}",
             self.train,
@@ -197,7 +214,13 @@ impl RunIdentity {
         let base = base.or(changed(&self.weights.base, &now.weights.base).map(hashed));
         let adapter = changed(&self.weights.adapter, &now.weights.adapter).map(hashed);
         let config = changed(&self.adapter, &now.adapter);
+        let teachers = changed(&self.teachers, &now.teachers).or(changed(
+            &self.weights.teachers,
+            &now.weights.teachers,
+        )
+        .map(hashed));
         (base.map(|it| ("of another model", it)))
+            .or(teachers.map(|it| ("with another teacher", it)))
             .or(adapter.map(|it| ("from another adapter", it)))
             .or(config.map(|it| ("from an adapter with another config", it)))
     }
@@ -277,6 +300,13 @@ impl std::fmt::Display for SplitFingerprint {
         )?;
         shards.iter().try_for_each(|hash| write!(f, " in {hash}"))
     }
+}
+
+/// The settings of a model's adapter that its weights do not show.
+fn describe_adapter(files: &ModelFiles) -> Option<String> {
+    let config = files.adapter()?.lora().to_json("", None);
+    let keys = ["lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout"];
+    Some(keys.map(|key| format!("{key}={}", config[key])).join(" "))
 }
 
 /// The old and the new value, if both were recorded and they differ.

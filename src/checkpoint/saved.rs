@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::files::{STATE, write_file, write_json};
+use super::files::{ROLLOUTS, STATE, write_file, write_json};
 use super::manifest::{Corruption, Manifest};
 use super::storage::RunStorage;
 use super::{CheckpointLocation, CheckpointTensors, RunIdentity, TrainerState, verification};
@@ -37,6 +37,8 @@ pub struct Snapshot {
     pub logs: Vec<(&'static str, Vec<u8>)>,
     /// The byte range of the run's metrics file to copy into the checkpoint.
     pub metrics: Range<u64>,
+    /// The completions that later steps still train on, as JSON.
+    pub rollouts: Option<Vec<u8>>,
 }
 
 impl Snapshot {
@@ -44,6 +46,9 @@ impl Snapshot {
     pub(super) fn write(&self, folder: &Path) -> Result<()> {
         for (name, text) in &self.logs {
             write_file(&folder.join(name), text)?;
+        }
+        if let Some(json) = &self.rollouts {
+            write_file(&folder.join(ROLLOUTS), json)?;
         }
         write_json(&folder.join(STATE), &serde_json::to_value(&self.state)?)
     }
@@ -126,6 +131,14 @@ impl Checkpoint {
         &self.tensors
     }
 
+    /// The completions that later steps still train on, as [`Snapshot::rollouts`] had them.
+    pub fn rollouts(&self) -> Result<Vec<u8>> {
+        let path = self.file(ROLLOUTS);
+        Ok(fs::read(path.with_context(|| {
+            format!("the checkpoint has no {ROLLOUTS}")
+        })?)?)
+    }
+
     /// Where other ranks may find the tensors.
     pub fn location(&self) -> Result<CheckpointLocation> {
         CheckpointLocation::new(&self.storage, &self.name, &self.files)
@@ -144,7 +157,7 @@ impl Checkpoint {
 }
 
 /// Verifies a checkpoint. Returns the files that pass, and the first corruption among the others.
-/// Corrupt tensors or a corrupt state are an error.
+/// Corrupt tensors, state or completions are an error.
 fn intact_files(
     storage: &RunStorage,
     folder: &str,
@@ -161,7 +174,9 @@ fn intact_files(
         let is_json = || name.ends_with(".json") && read_json(&path).is_ok();
         match verdict {
             None => intact.push(name.to_owned()),
-            Some(corruption) if name == STATE || name.ends_with(".safetensors") => {
+            Some(corruption)
+                if [STATE, ROLLOUTS].contains(&name) || name.ends_with(".safetensors") =>
+            {
                 return Err(corruption.into());
             }
             Some(_) if is_json() => {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::RunIdentity;
-use crate::config::Settings;
+use crate::{config::Settings, objectives::PolicyState};
 use ft_data::Position;
 
 /// The trainer's state after a step. It has no RNG state, since every random draw is derived from
@@ -29,6 +29,13 @@ pub struct TrainerState {
     /// The weights that an int8 run keeps unquantised, because they quantise badly.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unquantized: Vec<String>,
+    /// The bytes of the KV cache in which completions are sampled. They decide which are decoded
+    /// together, so a bit-exact resume reuses them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kv_cache_bytes: Option<usize>,
+    /// A hash of each file of the reward functions. They may be corrected between starts.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub reward_files: BTreeMap<String, String>,
     /// How far the run has come.
     #[serde(rename = "reached")]
     pub progress: Progress,
@@ -70,6 +77,25 @@ pub struct Progress {
     /// Whether the run stopped before it had finished an evaluation that was due at this step.
     #[serde(default)]
     pub is_evaluating: bool,
+    /// The generation batch that later steps still train on. The checkpoint holds its completions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generation: Option<OpenGeneration>,
+    /// What an on-policy objective carries from one step to the next.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub policy: PolicyState,
+}
+
+fn is_default(state: &PolicyState) -> bool {
+    *state == PolicyState::default()
+}
+
+/// A generation batch that has been sampled, and is not yet used up.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OpenGeneration {
+    /// Where its prompts start in the training data.
+    pub position: Position,
+    /// The batches that steps have taken from it, over all iterations.
+    pub used: usize,
 }
 
 impl Progress {
@@ -114,6 +140,12 @@ pub struct LogWindow {
 }
 
 impl LogWindow {
+    /// Adds a sum and its number of terms to a metric that is taken of whole batches.
+    pub fn add_batch_metric(&mut self, name: String, (sum, count): (f64, usize)) {
+        let total = self.batch_metrics.entry(name).or_default();
+        *total = (total.0 + sum, total.1 + count);
+    }
+
     /// The running sum for the objective's metric of this name.
     pub fn metric_sum(&mut self, name: &str) -> &mut f64 {
         match name {

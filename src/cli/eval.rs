@@ -85,7 +85,9 @@ impl Args {
         self.settings.settings.remove(0);
         let earlier = Sources::new().yaml(&saved(&run).to_string_lossy(), &trained.to_yaml()?)?;
         let mut settings = self.settings.resolve_over(earlier)?;
-        if trained.trainer.has_reference() && settings.trainer.has_reference() {
+        if (trained.trainer.has_reference() || trained.trainer.has_rewards())
+            && settings.has_reference()
+        {
             (self.options.reference)
                 .get_or_insert_with(|| ModelName::start_of(Path::new(&run), &trained));
         }

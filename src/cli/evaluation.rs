@@ -33,7 +33,7 @@ pub(super) struct EvalOptions {
     #[arg(long, value_name = "FILE")]
     predictions: Option<PathBuf>,
 
-    /// For DPO and KTO, the reference model. By default it is the one that the run started from
+    /// The reference model of DPO, KTO or a KL penalty. By default it is the one that the run started from
     #[arg(long, value_name = "MODEL")]
     pub reference: Option<ModelName>,
 

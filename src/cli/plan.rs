@@ -127,6 +127,16 @@ fn show(plan: &Forecast, trainer: TrainerKind) -> Result<()> {
             format!("{shared} of a step's tokens are not computed again"),
         ));
     }
+    rows.extend(plan.sampling.as_ref().map(|passes| {
+        let (completions, tokens) = (count(passes.completions), count(passes.completion_tokens));
+        let (flops, seconds) = (passes.flops, passes.estimated_time);
+        (
+            "Sampling",
+            format!(
+                "{completions} completions at once: {flops:.3e} operations and {seconds:.3} s of each step, if all have {tokens} tokens"
+            ),
+        )
+    }));
     rows.extend(plan.reference.as_ref().map(|pass| {
         let when = match pass.is_precomputed {
             true => "for each step's rows, once, before step 1",
@@ -147,9 +157,12 @@ fn show(plan: &Forecast, trainer: TrainerKind) -> Result<()> {
     sizes(
         "Memory",
         format!(
-            "{} on each device, of {}",
+            "{} on each device, of {}{}",
             size(memory.total()),
-            size(plan.memory_limit)
+            size(plan.memory_limit),
+            memory
+                .sampling
+                .map_or("", |_| ". Activations and the KV cache take turns"),
         ),
         &[
             ("  weights", memory.weights),
@@ -157,6 +170,7 @@ fn show(plan: &Forecast, trainer: TrainerKind) -> Result<()> {
             ("  optimiser", memory.optimizer),
             ("  activations", memory.activations),
             ("  KV cache", memory.kv_cache),
+            ("  sampling", memory.sampling.unwrap_or(0)),
             ("  other", memory.other),
             ("On the host", plan.offloaded_per_device),
         ],

@@ -14,6 +14,7 @@ use crate::{
     Settings, Sources, TrainerKind,
     launch::{self, ClusterEnv, Nodes, kubernetes::JobOptions},
     load::check_config_at_hand,
+    rewards::Rewards,
 };
 use ft_config::BadConfig;
 
@@ -61,6 +62,8 @@ impl LaunchArgs {
         let sources = trainer.into_iter().fold(sources, Sources::trainer);
         let (debug, settings) = (settings.debug, settings.resolve_over(sources)?);
         if self.dry_run {
+            settings.check_feedback()?;
+            Rewards::check_entries(&settings).map_err(BadConfig::mark)?;
             check_config_at_hand(&settings).map_err(BadConfig::mark)?;
         }
         self.start(RankWork::Train, settings, debug)

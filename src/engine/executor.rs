@@ -11,7 +11,7 @@ use candle_core::Tensor;
 use super::{
     adapter::Adapter,
     halt::Halt,
-    kv_budget::KvBudget,
+    kv_budget::{KvBudget, kv_cache_state},
     local_batch::LocalBatch,
     micro_batch::BatchShape,
     profile::Profile,
@@ -54,6 +54,10 @@ pub struct Engine {
     adapters: Vec<Adapter>,
     /// Each program, with the index of its model.
     programs: Vec<(usize, Task, Pass, Program)>,
+    /// The number of those that are never unloaded.
+    kept_programs: usize,
+    /// How often programs have been unloaded.
+    pub(super) unloads: usize,
     fsdp: FsdpWeights,
     /// Set at the first task: the program that fills the weights that are kept gathered, if any are.
     gather: Option<Option<Program>>,
@@ -87,6 +91,8 @@ impl Engine {
             reference: ReferenceModel::default(),
             adapters: Vec::new(),
             programs: Vec::new(),
+            kept_programs: 0,
+            unloads: 0,
             fsdp: FsdpWeights::Resharded,
             gather: None,
             is_stale: true,
@@ -120,6 +126,14 @@ impl Engine {
         Ok(())
     }
 
+    /// As [`Self::add_adapter`], for the reference model of an engine that does not train.
+    pub fn add_reference(&mut self, model: Model, own: Vec<(String, Tensor)>) -> Result<()> {
+        self.add_adapter(model, own)?;
+        self.reference.kind = ReferenceKind::FrozenCopy;
+        self.reference.served = self.adapters.len();
+        Ok(())
+    }
+
     /// Makes the weights as they are now those of the reference model. Every rank must call it.
     pub fn freeze_reference(&mut self, kind: ReferenceKind) -> Result<()> {
         self.ensure_gathered_weights()?;
@@ -145,8 +159,8 @@ impl Engine {
         match task {
             // A step gathers the trainable weights itself, beside its forward pass, and then changes them.
             Task::Train { .. } => self.is_stale = true,
-            // The reference model reads no weight that changes.
-            Task::Reference { .. } => {}
+            // The reference model and a teacher read no weight that changes.
+            Task::Reference { .. } | Task::Teacher(_) => {}
             _ if self.is_stale => self.gather_weights()?,
             _ => {}
         }
@@ -191,11 +205,16 @@ impl Engine {
 
     /// Grows the RoPE tables, if need be, to cover every sequence of up to `longest` tokens.
     pub fn ensure_rope_tables(&mut self, longest: usize) -> Result<()> {
-        let positions = longest + self.model.decoder.config.position_offset(longest);
+        let positions = self.model.positions_for(longest);
         if positions > self.positions {
             self.positions = positions.next_power_of_two();
             for (name, table) in self.model.decoder.rope_tables(self.positions)? {
                 self.backend.put(&name, table)?;
+            }
+            for teacher in &self.model.teachers {
+                for (name, table) in teacher.model.decoder.rope_tables(self.positions)? {
+                    self.backend.put(&teacher.own_name(&name), table)?;
+                }
             }
         }
         Ok(())
@@ -203,20 +222,26 @@ impl Engine {
 
     /// Replaces the KV cache with a zeroed one of this capacity.
     pub fn alloc_kv_cache(&mut self, kv_cache: KvCache) -> Result<()> {
-        let (model, dtype) = (&self.model, self.model.precision.compute);
         self.kv_cache = None;
-        for (name, sharding) in model.decoder.kv_cache_state(kv_cache, dtype, model.mesh) {
-            (self.backend.put_zeros(&name, &sharding.local())).with_context(|| {
-                let rows = kv_cache.rows;
-                format!("cannot allocate a KV cache of {rows} tokens: lower kv_cache_size")
-            })?;
-        }
+        let state = kv_cache_state(&self.model, kv_cache);
+        let stored = match self.kv_budget.shares_workspace {
+            true => self.backend.lend_workspace(&state),
+            false => (state.iter()).try_for_each(|it| self.backend.put_zeros(&it.0, &it.1)),
+        };
+        stored.with_context(|| {
+            let rows = kv_cache.rows;
+            format!("cannot allocate a KV cache of {rows} tokens: lower kv_cache_size")
+        })?;
         self.kv_cache = Some(kv_cache);
         Ok(())
     }
 
     pub fn free_kv_cache(&mut self) -> Result<()> {
-        self.alloc_kv_cache(KvCache { rows: 1, states: 1 })
+        if !self.kv_budget.shares_workspace {
+            return self.alloc_kv_cache(KvCache { rows: 1, states: 1 });
+        }
+        let held = (self.kv_cache.take()).map(|it| kv_cache_state(&self.model, it));
+        self.backend.reclaim_workspace(&held.unwrap_or_default())
     }
 
     /// Grows [`programs::HIDDEN_STATES`], if need be, for a pass of this many tokens. Returns its rows.
@@ -232,7 +257,11 @@ impl Engine {
     /// The program that does `task` on a micro-batch of this shape, compiled on first use. Run it
     /// before the weights next change. Every rank must call it.
     pub fn program(&mut self, task: Task, shape: BatchShape) -> Result<Program> {
-        self.program_of(0, task, shape)
+        let index = match task {
+            Task::Reference { .. } => self.reference.served,
+            _ => 0,
+        };
+        self.program_of(index, task, shape)
     }
 
     /// As [`Self::program`], for the [model](Self::served) with this index.
@@ -269,14 +298,27 @@ impl Engine {
         Ok(program)
     }
 
-    /// Unloads every program if there are more than `most`. They are compiled again as they are needed.
-    /// No program may have been compiled on the backend by others since the engine's first.
+    /// Exempts the programs so far, and all that others have compiled, from [`Self::limit_programs`].
+    pub fn keep_programs(&mut self) {
+        self.kept_programs = self.programs.len();
+    }
+
+    /// Unloads the programs that are not [kept](Self::keep_programs), if there are more than `most`. They
+    /// are compiled again as they are needed. Others may not have compiled one since the first of them.
     pub fn limit_programs(&mut self, most: usize) -> Result<()> {
-        if self.programs.len() > most {
-            self.backend.unload_from(self.programs[0].3)?;
-            self.programs.clear();
+        let kept = self.kept_programs;
+        if self.programs.len() - kept > most {
+            self.backend.unload_from(self.programs[kept].3)?;
+            self.programs.truncate(kept);
+            self.unloads += 1;
         }
         Ok(())
+    }
+
+    /// Forgets every program, since the engine that owns the backend may have unloaded them.
+    pub(super) fn forget_programs(&mut self) {
+        self.programs.clear();
+        self.gather = None;
     }
 
     /// Launches a program. On an accelerator it may still be running when this returns.

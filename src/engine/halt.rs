@@ -14,11 +14,13 @@ pub enum Halt {
     StopRequested,
     /// Some rank cannot read its rows.
     UnreadableData { cause: String, is_bad_config: bool },
+    /// A reward raised an error, took too long, or returned something that is no reward.
+    RewardFailed { cause: String, is_bad_config: bool },
 }
 
 impl Halt {
     /// Fails on every rank with the lowest rank's reason to halt, if any rank has one.
-    pub(super) fn all_reduce(world: &World, own: Option<Self>) -> Result<()> {
+    pub fn all_reduce(world: &World, own: Option<Self>) -> Result<()> {
         let first = world.all_reduce_object(own, |all| Ok(all.into_iter().flatten().next()))?;
         first.map_or(Ok(()), |halt: Self| Err(halt.into()))
     }
@@ -28,7 +30,9 @@ impl fmt::Display for Halt {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::StopRequested => f.write_str("the run was asked to stop"),
-            Self::UnreadableData { cause, .. } => f.write_str(cause),
+            Self::UnreadableData { cause, .. } | Self::RewardFailed { cause, .. } => {
+                f.write_str(cause)
+            }
         }
     }
 }

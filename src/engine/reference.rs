@@ -1,4 +1,4 @@
-//! The reference model of DPO and KTO, which is the model as it was before training.
+//! The reference model, which is the model as it was before training.
 
 use std::collections::HashMap;
 
@@ -33,6 +33,8 @@ impl ReferenceKind {
         match model.method {
             _ if settings.sync_ref_model => Self::FrozenCopy,
             _ if settings.precompute_ref_log_probs => Self::Cached,
+            // Sampled completions are not known before the first step.
+            Method::Full if settings.trainer.samples() => Self::FrozenCopy,
             Method::Frozen | Method::Full => Self::Cached,
             _ if continues_adapter || !model.saved().all(Parameter::is_lora) => Self::FrozenCopy,
             Method::Lora(_) => Self::AdapterOff,
@@ -50,6 +52,8 @@ pub struct ReferenceModel {
     pub equals_policy: bool,
     /// Whether dropout or NEFTune makes a training pass differ from the reference model's even then.
     pub trains_with_noise: bool,
+    /// The index of the engine's model that it runs as. That is 0 unless it was loaded by itself.
+    pub(super) served: usize,
     /// The names of the frozen copy's tensors.
     pub(super) copy: Option<OwnState>,
 }
@@ -74,6 +78,7 @@ impl ReferenceModel {
             log_probs: HashMap::new(),
             equals_policy: true,
             trains_with_noise: false,
+            served: 0,
             copy: (kind == ReferenceKind::FrozenCopy).then(copy).transpose()?,
         })
     }

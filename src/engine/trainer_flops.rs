@@ -17,10 +17,13 @@ use ft_data::Dataset;
 pub struct PassFlops {
     /// The forward and the backward pass.
     pub training: f64,
-    /// The forward pass over mismatched answers, for KTO's estimate of the KL divergence.
+    /// A forward pass of the policy: over mismatched answers, for KTO's estimate of the KL divergence,
+    /// or over completions that are trained on after an update, for their old log-probabilities.
     pub kl: f64,
-    /// The reference model's forward pass.
+    /// The forward pass of the reference model, or of the largest teacher.
     pub reference: f64,
+    /// The passes that sample the completions.
+    pub sampling: f64,
 }
 
 impl PassFlops {
@@ -29,6 +32,7 @@ impl PassFlops {
             training: self.training * factor,
             kl: self.kl * factor,
             reference: self.reference * factor,
+            sampling: self.sampling * factor,
         }
     }
 }
@@ -38,6 +42,7 @@ pub struct TrainerFlops {
     training: Flops,
     kl: Option<Flops>,
     reference: Option<Flops>,
+    sampling: Option<Flops>,
     /// Whether the reference model's pass is made before the first step, and so is part of none.
     pub precomputes_reference: bool,
 }
@@ -45,7 +50,9 @@ pub struct TrainerFlops {
 impl TrainerFlops {
     pub fn of(settings: &Settings, model: &Model) -> Result<Self> {
         let (objective, trainer) = (Arc::new(Sft::default()), settings.trainer);
-        let has_kl = settings.kto_loss() == Some(KtoLoss::Kto);
+        let uses = settings.steps_per_generation() * settings.num_iterations;
+        let has_old = trainer.has_rewards() && !settings.batches_per_step().is_multiple_of(uses);
+        let has_kl = has_old || settings.kto_loss() == Some(KtoLoss::Kto);
         let kl = || Flops::of_task(model, Task::Evaluate(objective.clone()));
         let reference = || {
             Flops::of_task(
@@ -56,12 +63,17 @@ impl TrainerFlops {
                 },
             )
         };
+        let teacher = (model.largest_teacher())
+            .map(|it| Flops::of_task(&it.model, Task::Evaluate(objective.clone())));
         Ok(Self {
             training: Flops::of(model)?,
             kl: has_kl.then(kl).transpose()?,
-            reference: trainer.has_reference().then(reference).transpose()?,
-            precomputes_reference: ReferenceKind::of(settings, model, false)
-                == ReferenceKind::Cached,
+            reference: teacher
+                .or(settings.has_reference().then(reference))
+                .transpose()?,
+            sampling: trainer.samples().then(kl).transpose()?,
+            precomputes_reference: model.teachers.is_empty()
+                && ReferenceKind::of(settings, model, false) == ReferenceKind::Cached,
         })
     }
 
@@ -85,6 +97,30 @@ impl TrainerFlops {
         self.passes(|flops| flops.of_example(length, image_tokens), |_| 0.0)
     }
 
+    /// The FLOPs for one use of a completion, if every completion has a gradient. Its prompt is
+    /// computed once for a group, and it is sampled and scored once for all `num_iterations` uses.
+    pub fn of_completion(
+        &self,
+        settings: &Settings,
+        [prompt, completion, image_tokens]: [usize; 3],
+    ) -> PassFlops {
+        let own = |flops: &Flops| {
+            let shared = flops.total([(prompt, 1)], 0);
+            let whole = flops.total([(prompt + completion, 1)], completion as u64);
+            let group = settings.num_generations as f64;
+            whole - shared + (shared + flops.of_example(1, image_tokens)) / group
+        };
+        let once = |flops: &Option<Flops>| {
+            flops.as_ref().map_or(0.0, own) / settings.num_iterations as f64
+        };
+        PassFlops {
+            training: own(&self.training),
+            kl: once(&self.kl),
+            reference: once(&self.reference),
+            sampling: once(&self.sampling),
+        }
+    }
+
     /// The part of these FLOPs that the steps take.
     pub fn in_steps(&self, flops: PassFlops) -> f64 {
         let reference = if self.precomputes_reference {
@@ -92,7 +128,7 @@ impl TrainerFlops {
         } else {
             flops.reference
         };
-        flops.training + flops.kl + reference
+        flops.training + flops.kl + flops.sampling + reference
     }
 
     /// `whole` gives the cost of a pass over the examples one by one, and `shared` what sharing spares.
@@ -107,6 +143,7 @@ impl TrainerFlops {
             training: whole(&self.training) - spared,
             kl: self.kl.as_ref().map_or(0.0, &whole),
             reference: (self.reference.as_ref()).map_or(0.0, |it| copies * whole(it) - shared(it)),
+            sampling: 0.0,
         }
     }
 }

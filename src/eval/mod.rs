@@ -3,7 +3,7 @@
 
 mod classes;
 mod exact_match;
-mod normal_form;
+pub(crate) mod normal_form;
 mod reference;
 mod samples;
 mod split;
@@ -31,8 +31,10 @@ use crate::{
     config::{Settings, TrainerKind},
     engine::{Engine, KvBudget, Scoring},
     load::{DataRanks, Loader, MemoryBudget, Purpose, classify_error, model_limits, open_model_on},
-    objectives::{self, BatchSizes, MetricSums, Objective, Sft, TOKEN_ACCURACY},
+    objectives::{self, BatchSizes, MetricSums, Objective, PolicyState, Sft, TOKEN_ACCURACY},
     report::{ClassScore, Sample, StopShare, counter, describe_devices, is_nan},
+    rewards::RunState,
+    rollout::{Collector, HeldOut, open_rewards},
 };
 use ft_config::BadConfig;
 use ft_data::{Data, DataParallelShard, Dataset, Rows, Tokenizer};
@@ -51,6 +53,8 @@ pub struct Evaluator {
     prompt_format: PromptFormat,
     /// The sums over all rows, once they have been measured.
     sums: Option<MetricSums>,
+    /// For a trainer that samples its own completions, what samples and rewards them.
+    collector: Option<Collector>,
 }
 
 /// How well a model predicts some rows.
@@ -78,14 +82,14 @@ pub struct Evaluation {
 }
 
 impl Evaluator {
-    /// Prepares the rows, then loads `model_name_or_path`. No new adapter is added to it. For DPO and
-    /// KTO, the reference model is the one that the model's run started from, or else an adapter's
+    /// Prepares the rows, then loads `model_name_or_path`. No new adapter is added to it. Any
+    /// reference model is the one that the model's run started from, or else an adapter's
     /// base, or else the model itself.
     pub fn new(settings: Settings, rows: Rows) -> Result<Self> {
         Self::on(settings, rows, None, World::alone())
     }
 
-    /// Like [`new`](Self::new), for DPO or KTO against the model in this folder or with this Hub id.
+    /// Like [`new`](Self::new), against the reference model in this folder or with this Hub id.
     pub fn with_reference(settings: Settings, rows: Rows, reference: &str) -> Result<Self> {
         Self::on(settings, rows, Some(reference.into()), World::alone())
     }
@@ -104,19 +108,28 @@ impl Evaluator {
         };
         let trainer = settings.trainer;
         ensure!(
-            reference.is_none() || trainer.has_reference(),
+            reference.is_none() || settings.has_reference(),
             BadConfig::mark(anyhow!(
-                "trainer={trainer} has no reference model: remove --reference, or set trainer=dpo or trainer=kto"
+                "trainer={trainer} has no reference model: remove --reference, or set {}",
+                if trainer.has_rewards() {
+                    "beta above 0"
+                } else {
+                    "trainer=dpo or trainer=kto"
+                }
             ))
         );
+        settings.check_feedback()?;
         if trainer != TrainerKind::Sft {
             settings = settings.for_whole_job(settings.mesh(world.size())?.batch_group().size);
         }
-        if !trainer.has_reference() {
-            return Self::open(settings, rows, &mut world);
+        if !settings.has_reference() {
+            return Self::open(settings, rows, None, &mut world);
         }
         let found = || world.without_timeout(|| ModelName::reference_of(&settings, &world));
         let reference = reference.map_or_else(found, Ok)?;
+        if trainer.samples() {
+            return Self::open(settings, rows, Some(&reference), &mut world);
+        }
         let name = &reference.name;
         log::info!("The reference model, {name}, scores the rows first");
         if *name == settings.model_name_or_path {
@@ -127,14 +140,14 @@ impl Evaluator {
         }
         let (fingerprint, log_probs) = (world
             .without_timeout(|| reference.in_place_of(&settings, &world)))
-        .and_then(|settings| Self::open(settings, rows, &mut world))
+        .and_then(|settings| Self::open(settings, rows, None, &mut world))
         .and_then(Self::into_log_probs)
         .with_context(|| {
             format!(
                 "cannot score the rows with the reference model {name} (--reference names another)"
             )
         })?;
-        let mut evaluator = Self::open(settings, rows, &mut world)?;
+        let mut evaluator = Self::open(settings, rows, None, &mut world)?;
         ensure!(
             evaluator.data.counts().fingerprint == fingerprint,
             BadConfig::mark(anyhow!(
@@ -146,9 +159,15 @@ impl Evaluator {
         Ok(evaluator)
     }
 
-    fn open(settings: Settings, rows: Rows, world: &mut World) -> Result<Self> {
+    /// Loads the model, and beside it any `reference`.
+    fn open(
+        settings: Settings,
+        rows: Rows,
+        reference: Option<&ModelName>,
+        world: &mut World,
+    ) -> Result<Self> {
         let backend = settings.open_backend(world)?;
-        world.without_timeout(|| Self::load(settings, rows, backend, world))
+        world.without_timeout(|| Self::load(settings, rows, reference, backend, world))
     }
 
     /// The fingerprint of the rows' tokens, and each example's log-probability by its id. The model
@@ -183,6 +202,7 @@ impl Evaluator {
     fn load(
         settings: Settings,
         rows: Rows,
+        reference: Option<&ModelName>,
         backend: Box<dyn Backend>,
         world: &World,
     ) -> Result<Self> {
@@ -205,18 +225,36 @@ impl Evaluator {
         log::info!("Model: {}", settings.model_name_or_path);
         log::info!("Data: {}", data.counts());
 
-        let data = data.shard(DataParallelShard {
-            rank: mesh.batch_group().index(world.rank()),
-            size: mesh.batch_group().size,
+        let mut rewards = open_rewards(&settings, &files, &tokenizer, &data)?;
+        // Replicas share out sampled completions and not their prompts, so each reads every prompt.
+        let data = data.shard(match settings.trainer.samples() {
+            true => DataParallelShard::ALL,
+            false => DataParallelShard {
+                rank: mesh.batch_group().index(world.rank()),
+                size: mesh.batch_group().size,
+            },
         });
         let loader = loader.for_tokenizer(&tokenizer, &additions);
         let (model, stored) = world.local_main_process_first(|| loader.open())?;
         let hardware = describe_devices(mesh, &backend.describe());
         log::info!("Compute: {} on {hardware}", model.precision);
         let memory = MemoryBudget::new(&settings)?.shared_by(world.local_size());
-        let free = memory.free_beside(&settings, &model, &*backend);
+        let mut free = memory.free_beside(&settings, &model, &*backend);
         let parameters = stored.load_shards(&model, settings.seed, world.rank())?;
         let mut engine = Engine::new(model, backend, parameters)?.in_world(world);
+        if let Some(reference) = reference {
+            let name = &reference.name;
+            log::info!("Reference model: {name}");
+            let loaded =
+                reference.load_beside(&settings, (&mut engine, &stored), (&tokenizer, &additions));
+            free = free.saturating_sub(loaded.with_context(|| {
+                format!("cannot load the reference model {name} (--reference names another, and beta=0 needs none)")
+            })?);
+        }
+        (rewards.iter_mut()).try_for_each(|it| it.load_model(&mut engine))?;
+        let config = &engine.model.decoder.config;
+        let collector = (settings.trainer.samples())
+            .then(|| Collector::new(&settings, &tokenizer, config, rewards));
         engine.kv_budget = KvBudget::of_free(&settings, &*engine.backend, free);
         world.barrier()?;
         Ok(Self {
@@ -226,6 +264,7 @@ impl Evaluator {
             data,
             prompt_format,
             sums: None,
+            collector,
         })
     }
 
@@ -274,6 +313,7 @@ impl Evaluator {
         self.engine.admit_length(self.data.longest_example())?;
         let sums = match self.settings.trainer {
             TrainerKind::Sft => self.sums_with_stop_share()?,
+            trainer if trainer.samples() => self.sums_of_completions()?,
             _ => {
                 let (objective, scoring) = (self.objective(), self.scoring());
                 let bar = leaders_counter(&self.engine, "rows scored", self.data.rows());
@@ -287,6 +327,24 @@ impl Evaluator {
             self.settings.model_name_or_path
         );
         Ok(self.sums.insert(sums).clone())
+    }
+
+    /// The sums over completions that the model samples for the rows' prompts.
+    fn sums_of_completions(&mut self) -> Result<MetricSums> {
+        let held_out = HeldOut {
+            settings: &self.settings,
+            tokenizer: &self.tokenizer,
+            data: &self.data,
+            objective: &*self.objective(),
+            scoring: self.scoring(),
+            policy: PolicyState::default(),
+            run: RunState::default(),
+        };
+        let collector = (self.collector.as_mut()).context("this trainer samples nothing")?;
+        let bar = leaders_counter(&self.engine, "prompts answered", self.data.rows());
+        held_out.measure(&mut self.engine, collector, |batch| {
+            bar.inc((batch.completions.len() / batch.group_size) as u64);
+        })
     }
 
     /// SFT's sums, from a pass that also measures the stop share.

@@ -1,4 +1,4 @@
-//! Finds the reference model against which `ft eval` measures a model of DPO or KTO.
+//! Finds the reference model against which `ft eval` measures a model.
 
 use std::path::Path;
 
@@ -9,9 +9,12 @@ use tempfile::TempDir;
 use crate::{
     checkpoint::{RunFolder, RunIdentity},
     config::Settings,
-    load::{classify_error, open_model_on},
+    engine::Engine,
+    load::{Loader, Purpose, StoredModel, classify_error, open_model_on},
 };
 use ft_config::BadConfig;
+use ft_data::{Tokenizer, TokenizerAdditions};
+use ft_graph::Shape;
 use ft_runtime::comm::World;
 
 /// A model by its Hub id or its folder.
@@ -63,9 +66,42 @@ impl ModelName {
         Ok(settings)
     }
 
-    /// The reference of the model that the settings name. For a result or a checkpoint of DPO or
-    /// KTO, it is the model that the run started from. An adapter from elsewhere has its base, and
-    /// any other model is its own reference, as before the first step of training.
+    /// Loads this model as the reference of the engine's, whose files are `stored`, and returns the bytes
+    /// that it takes. It scores sampled completions, so it cannot run first. A common base is shared.
+    pub(super) fn load_beside(
+        &self,
+        settings: &Settings,
+        (engine, stored): (&mut Engine, &StoredModel),
+        (tokenizer, additions): (&Tokenizer, &TokenizerAdditions),
+    ) -> Result<usize> {
+        let (world, scratch, policy) = (engine.world.clone(), TempDir::new()?, &engine.model);
+        let settings = self.in_place_of(settings, &world)?;
+        let files = open_model_on(&settings, scratch.path(), &world)?;
+        let (mesh, backend) = (policy.mesh, &*engine.backend);
+        let loader = Loader::on(mesh, &settings, &files, Purpose::Generation, backend)?
+            .for_tokenizer(tokenizer, additions);
+        let (model, own) = world.local_main_process_first(|| loader.open())?;
+        let [ours, theirs] = [policy, &model].map(|it| {
+            let config = &it.decoder.config;
+            (config.family, config.vocab_size, &it.decoder.text.ropes)
+        });
+        ensure!(
+            ours == theirs,
+            BadConfig::mark(anyhow!(
+                "it has another architecture or vocabulary than the model that is measured"
+            ))
+        );
+        let tensors = match own.has_base_of(stored)? {
+            true => own.load_unshared(&model, (stored, policy), settings.seed, world.rank()),
+            false => own.load_shards(&model, settings.seed, world.rank()),
+        }?;
+        let bytes = tensors.iter().map(|it| Shape::of(&it.1).bytes()).sum();
+        engine.add_reference(model, tensors).map(|()| bytes)
+    }
+
+    /// The reference of the model that the settings name. For a result or a checkpoint of DPO, KTO,
+    /// GRPO or RLOO, it is the model that the run started from. An adapter from elsewhere has its base,
+    /// and any other model is its own reference, as before the first step of training.
     pub fn reference_of(settings: &Settings, world: &World) -> Result<Self> {
         let model = Path::new(&settings.model_name_or_path);
         let is_run = |folder: &&Path| folder.join(RunFolder::SETTINGS).is_file();
@@ -73,7 +109,8 @@ impl ModelName {
         let holder = model.parent().filter(|_| name.starts_with("checkpoint-"));
         if let Some(run) = holder.into_iter().chain([model]).find(is_run) {
             let trained = RunFolder::settings_of(run)?;
-            return Ok(match trained.trainer.has_reference() {
+            let trainer = trained.trainer;
+            return Ok(match trainer.has_reference() || trainer.has_rewards() {
                 true => Self::start_of(run, &trained),
                 false => Self::of(settings),
             });

@@ -22,7 +22,8 @@ pub fn samples(
     if prompts.is_empty() {
         return Ok(Vec::new());
     }
-    let encode = |prompt: &String| format.prompt(tokenizer, None, prompt, &[]);
+    let system = settings.system_prompt.as_deref();
+    let encode = |prompt: &String| format.prompt(tokenizer, system, prompt, &[]);
     let ids = prompts.iter().map(encode).collect::<Result<Vec<_>>>()?;
     let params = SamplingParams {
         temperature: settings.sample_temperature,

@@ -51,19 +51,8 @@ pub fn evaluate_split(
         on_batch(&sums);
         total += sums;
     }
-    for (name, value) in objective.split_metrics(&total.examples) {
-        total.batch_metrics.insert(name, (value, 1));
-    }
-    // TRL takes KTO's margin of batches that have both labels, and held-out rows are often sorted by label.
-    const MARGINS: &str = "rewards/margins";
-    let names = ["rewards/chosen", "rewards/rejected", MARGINS];
-    let [with_chosen, with_rejected, with_both] =
-        names.map(|name| total.batch_metrics.get(name).map_or(0, |it| it.1));
-    let means = total.means();
-    if let [Some(chosen), Some(rejected), _] = names.map(|name| means.get(name))
-        && 4 * with_both < with_chosen + with_rejected - with_both
-    {
-        total.batch_metrics.insert(MARGINS, (chosen - rejected, 1));
+    for (name, value) in objective.split_metrics(&total) {
+        total.batch_metrics.insert(name.into(), (value, 1));
     }
     Ok(total)
 }

@@ -68,6 +68,15 @@ pub fn complete_tokens(
     tokenizer: &Tokenizer,
     requests: Vec<Request>,
 ) -> Result<Vec<Completion>> {
+    complete_by_rules(engine, TokenRules::of(tokenizer), requests)
+}
+
+/// As [`complete_tokens`], with other rules than the tokenizer's.
+pub fn complete_by_rules(
+    engine: &mut Engine,
+    rules: TokenRules,
+    requests: Vec<Request>,
+) -> Result<Vec<Completion>> {
     let context = engine.model.decoder.config.context;
     let length =
         |it: &Request| (it.prompt.input_ids.len()).saturating_add(it.params.max_new_tokens);
@@ -77,8 +86,7 @@ pub fn complete_tokens(
         sequences: engine.kv_budget.sequences.min(count),
         ..engine.kv_budget
     };
-    let mut generation =
-        GenerationLoop::new(engine, vec![TokenRules::of(tokenizer)], budget, longest)?;
+    let mut generation = GenerationLoop::new(engine, vec![rules], budget, longest)?;
     let mut answers = vec![Completion::default(); requests.len()];
     for (index, request) in (0..).zip(requests) {
         generation.check(engine, &request)?;

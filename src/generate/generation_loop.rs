@@ -15,6 +15,7 @@ use super::{
 };
 use crate::engine::{BLOCK_ROWS, Engine, KvBudget, KvCost};
 use ft_models::nn::KvCache;
+use ft_runtime::backend::Backend;
 
 /// The most tokens in a pass on a CPU and on an accelerator, unless more sequences run at once.
 const CPU_PASS_TOKENS: usize = 512;
@@ -44,15 +45,16 @@ impl GenerationLoop {
     ) -> Result<Self> {
         let own = [budget.bytes, budget.sequences];
         let [bytes, sequences] = all_reduce_min(engine, own)?;
-        let budget = KvBudget { bytes, sequences };
-        let (capacity, sequences) = KvCost::of(&engine.model).capacity(budget, longest);
-        let tokens = match engine.backend.accelerator() {
-            Some(_) => ACCELERATOR_PASS_TOKENS,
-            None => CPU_PASS_TOKENS,
+        let budget = KvBudget {
+            bytes,
+            sequences,
+            ..budget
         };
+        let (capacity, sequences) = KvCost::of(&engine.model).capacity(budget, longest);
+        let tokens = pass_tokens(&*engine.backend, sequences);
         let empty = KvCacheManager::new(KvCache { rows: 0, states: 0 }, 0);
         Ok(Self {
-            scheduler: Scheduler::new(empty, sequences, tokens.max(2 * sequences)),
+            scheduler: Scheduler::new(empty, sequences, tokens),
             capacity,
             rules: rules.into_iter().map(Arc::new).collect(),
         })
@@ -166,6 +168,15 @@ impl GenerationLoop {
         (self.scheduler).replace_cache(KvCacheManager::new(size, retained));
         engine.alloc_kv_cache(size)
     }
+}
+
+/// The most tokens in a pass, when this many sequences run at once.
+pub fn pass_tokens(backend: &dyn Backend, sequences: usize) -> usize {
+    let usual = match backend.accelerator() {
+        Some(_) => ACCELERATOR_PASS_TOKENS,
+        None => CPU_PASS_TOKENS,
+    };
+    usual.max(2 * sequences)
 }
 
 fn too_long(length: usize, most: usize) -> String {

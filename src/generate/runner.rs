@@ -28,7 +28,7 @@ use ft_models::nn::feed;
 use ft_runtime::backend::{Probe, Program};
 
 /// The most logits that exist at once. More rows are sampled in several runs.
-const MAX_LOGITS: usize = 1 << 25;
+pub const MAX_LOGITS: usize = 1 << 25;
 /// The shortest table of the rows that a pass attends to, and of the logits that it adjusts.
 const SHORTEST_TABLE: usize = 1024;
 

@@ -58,7 +58,9 @@ fn adjustments(sequence: &Sequence, columns: usize) -> BTreeMap<u32, [f32; 2]> {
         (token, [params.repetition_penalty as f32, -penalty as f32])
     });
     let mut adjustments = BTreeMap::from_iter(penalties);
-    let suppressed = sequence.rules.suppressed.iter();
+    let rules = &sequence.rules;
+    let is_short = sequence.len() - sequence.prompt_length < rules.min_new_tokens;
+    let suppressed = (rules.suppressed.iter()).chain(rules.stop.iter().filter(|_| is_short));
     let suppressed = suppressed.map(|&token| (token, SUPPRESSED));
     for (token, bias) in params.logit_bias.iter().copied().chain(suppressed) {
         adjustments.entry(token).or_insert([1.0, 0.0])[1] += bias;
@@ -120,7 +122,8 @@ pub fn read(
 ) -> Result<Vec<TokenLogprob>> {
     let tokens = outputs[0].to_vec1::<u32>()?;
     let (logprobs, totals) = (outputs[1].to_vec1::<f32>()?, outputs[2].to_vec1::<f32>()?);
-    let logits = outputs.get(3).map(|it| it.to_device(&Device::Cpu));
+    let entropies = outputs[3].to_vec1::<f32>()?;
+    let logits = outputs.get(4).map(|it| it.to_device(&Device::Cpu));
     let logits = logits.transpose()?;
     let read = |(index, row): (usize, &SampleRow)| {
         let mut top = Vec::new();
@@ -132,6 +135,7 @@ pub fn read(
         Ok(TokenLogprob {
             token: tokens[index],
             logprob: logprobs[index],
+            entropy: entropies[index],
             top,
         })
     };

@@ -11,12 +11,14 @@ use super::{
 use ft_data::{Prompt, Tokenizer};
 
 /// What a model's tokenizer says about the tokens that may be generated.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct TokenRules {
     /// A model's vocabulary may be padded with ids from here on, which must not be sampled.
     pub vocabulary: usize,
     pub stop: Vec<u32>,
     pub suppressed: Vec<u32>,
+    /// The stop tokens are suppressed until an answer has this many tokens.
+    pub min_new_tokens: usize,
 }
 
 impl TokenRules {
@@ -25,6 +27,7 @@ impl TokenRules {
             vocabulary: tokenizer.vocabulary(),
             stop: tokenizer.stop_tokens(),
             suppressed: tokenizer.suppressed_tokens().to_vec(),
+            min_new_tokens: 0,
         }
     }
 }
@@ -160,6 +163,7 @@ impl Sequence {
             self.unreported.prompt_logprobs.push(output);
         } else if self.rules.stop.contains(&token) && !self.params.ignore_eos {
             self.unreported.finish = Some(FinishReason::Stop);
+            self.unreported.stop_token = Some(output);
             return;
         } else {
             self.tokens.input_ids.push(token);

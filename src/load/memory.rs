@@ -32,8 +32,12 @@ pub struct Memory {
     pub optimizer: usize,
     /// Activations, the kernels' scratch memory, and FSDP's all-gather and reduce-scatter buffers.
     pub activations: usize,
-    /// The most that generation takes during a run, for samples and exact match.
+    /// The most that generation takes during a run, for completions, samples and exact match.
     pub kv_cache: usize,
+    /// The working memory of the passes that sample a trainer's completions. Such a trainer's KV cache
+    /// takes the place of the activations.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sampling: Option<usize>,
     pub other: usize,
     /// Whether the device is a CPU, so that these bytes come out of the host's memory.
     #[serde(skip)]
@@ -52,14 +56,27 @@ impl Memory {
         let held = |parameter: &Parameter| parameter.bytes_per_rank(model.mesh);
         let trained = || model.trainable().filter(|_| purpose == Purpose::Training);
         let on_host = backend.accelerator().is_none();
+        let teachers = model.teacher_parameters().map(|it| it.1);
         Self {
-            weights: model.decoder.parameters.iter().map(held).sum(),
+            weights: model
+                .decoder
+                .parameters
+                .iter()
+                .chain(teachers)
+                .map(held)
+                .sum(),
             gradients: trained().map(held).sum(),
             optimizer: optimizer_step(settings).state_bytes(trained(), model.mesh),
             activations: 0,
             kv_cache: 0,
+            sampling: None,
             other: match on_host {
-                true => PROCESS + TOKENIZER_ENTRY * budget.vocabulary + budget.images,
+                true => {
+                    PROCESS
+                        + TOKENIZER_ENTRY * budget.vocabulary
+                        + budget.images
+                        + teacher_states(settings, model)
+                }
                 false => LIBRARIES,
             },
             on_host,
@@ -68,17 +85,28 @@ impl Memory {
 
     pub fn total(self) -> usize {
         let parameters = self.weights + self.gradients + self.optimizer;
-        parameters + self.activations + self.kv_cache + self.other
+        let working = match (self.sampling, self.on_host) {
+            (None, _) => self.activations + self.kv_cache,
+            (Some(sampling), true) => self.activations.max(self.kv_cache + sampling),
+            // A GPU keeps that memory throughout, so that its CUDA graphs stay valid.
+            (Some(sampling), false) => self.activations.max(self.kv_cache) + sampling,
+        };
+        parameters + working + self.other
     }
 }
 
 impl fmt::Display for Memory {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} (weights {}", size(self.total()), size(self.weights))?;
+        let cache = match self.sampling {
+            Some(_) => "in their place a KV cache of",
+            None => "KV cache",
+        };
         for (name, bytes) in [
             ("gradients and optimiser", self.gradients + self.optimizer),
             ("activations", self.activations),
-            ("KV cache", self.kv_cache),
+            (cache, self.kv_cache),
+            ("sampling", self.sampling.unwrap_or(0)),
         ] {
             if bytes > 0 {
                 write!(f, ", {name} {}", size(bytes))?;
@@ -86,6 +114,22 @@ impl fmt::Display for Memory {
         }
         write!(f, ", other {})", size(self.other))
     }
+}
+
+/// The most bytes of the teachers' hidden states that a rank holds for a step, first in f32 and then
+/// in the compute dtype.
+fn teacher_states(settings: &Settings, model: &Model) -> usize {
+    let widths = model
+        .teachers
+        .iter()
+        .map(|it| it.model.decoder.config.hidden_size);
+    let length =
+        (settings.max_completion_length.unwrap_or(usize::MAX)).min(model.decoder.config.context);
+    let completions = settings
+        .batch_rows()
+        .div_ceil(model.mesh.batch_group().size);
+    let per_number = size_of::<f32>() + model.precision.compute.size_in_bytes();
+    (widths.max().unwrap_or(0) * length * per_number).saturating_mul(completions)
 }
 
 fn size(bytes: usize) -> ByteSize {
@@ -217,6 +261,9 @@ impl MemoryBudget {
         let remedy = match (purpose, &model.method) {
             (Purpose::Generation, _) => {
                 "Set int8=true or load_in_4bit=true, or use a smaller model"
+            }
+            _ if !model.teachers.is_empty() => {
+                "The weights include the teacher's: use a smaller teacher or a 4-bit checkpoint of it, or shard both with fsdp_parallelism=-1. `ft plan` says what would fit"
             }
             _ if model.mesh.data > 1 => {
                 "Shard it with fsdp_parallelism=-1. `ft plan` says what would fit"

@@ -80,7 +80,7 @@ pub struct MetricSums {
     /// The divisor of the sums. For SFT it is the number of targets.
     pub normalizer: usize,
     /// The metrics that are taken of whole batches: each one's sum over the batches' rows, and their number.
-    pub batch_metrics: BTreeMap<&'static str, (f64, usize)>,
+    pub batch_metrics: BTreeMap<String, (f64, usize)>,
     /// All ranks' examples in the order of the data, if the objective returns a table of them.
     pub examples: Vec<ExampleSums>,
 }
@@ -91,11 +91,11 @@ impl MetricSums {
     }
 
     /// Each metric's mean, by name.
-    pub fn means(&self) -> BTreeMap<&'static str, f64> {
-        let mean =
-            |(&name, sum): (&&'static str, &f64)| (name, sum / self.normalizer.max(1) as f64);
+    pub fn means(&self) -> BTreeMap<String, f64> {
+        let normalizer = self.normalizer.max(1) as f64;
+        let mean = |(name, sum): (&&str, &f64)| (name.to_string(), sum / normalizer);
         let of_batches = self.batch_metrics.iter();
-        let of_batches = of_batches.map(|(&name, &(sum, count))| (name, sum / count as f64));
+        let of_batches = of_batches.map(|(name, &(sum, count))| (name.clone(), sum / count as f64));
         self.metrics.iter().map(mean).chain(of_batches).collect()
     }
 
@@ -117,8 +117,9 @@ impl MetricSums {
         }
     }
 
-    fn add_rows(&mut self, name: &'static str, sum: f64, rows: usize) {
-        let total = self.batch_metrics.entry(name).or_default();
+    /// Adds a sum over this many rows to a metric that is taken of whole batches.
+    pub fn add_rows(&mut self, name: impl Into<String>, sum: f64, rows: usize) {
+        let total = self.batch_metrics.entry(name.into()).or_default();
         *total = (total.0 + sum, total.1 + rows);
     }
 }

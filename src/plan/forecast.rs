@@ -9,13 +9,15 @@ use super::{
     lengths::Lengths,
     planner::Planner,
     remedies::{Remedy, remedies},
+    sampling::SamplingLoad,
+    search::StepProgram,
     target::{Request, Target},
     workload::Workload,
 };
 use crate::{
     config::Settings,
     engine::{TrainerFlops, sharded_state::FsdpWeights},
-    load::{Memory, MemoryBudget, model_config, open_config},
+    load::{Memory, MemoryBudget, TeacherFiles, model_config, open_config},
 };
 use ft_graph::{Mesh, passes::StepPosition};
 use ft_models::nn::Parameter;
@@ -37,7 +39,7 @@ pub struct Forecast {
     pub longest_example: usize,
     pub rows_per_step: usize,
     pub tokens_per_step: f64,
-    /// The part of those tokens that is not computed, since a pair's two answers share their prompt.
+    /// The part of those tokens that is not computed, since answers share their prompt.
     pub shared_tokens_per_step: f64,
     pub micro_batch_tokens: usize,
     /// The micro-batches that each device runs in a step.
@@ -51,6 +53,8 @@ pub struct Forecast {
     pub flops_per_step: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reference: Option<ReferencePass>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sampling: Option<SamplingPasses>,
     pub memory_per_device: MemoryWithTotal,
     /// The most bytes that the run may take on a device.
     pub memory_limit: usize,
@@ -74,7 +78,18 @@ pub struct Forecast {
     pub note: Option<String>,
 }
 
-/// What the reference model of DPO or KTO costs for the rows of one step.
+/// What it costs to sample the completions of one step, if each reaches its limit.
+#[derive(Debug, Serialize)]
+pub struct SamplingPasses {
+    /// The completions in a generation batch.
+    pub completions: usize,
+    /// The most tokens in a completion.
+    pub completion_tokens: usize,
+    pub flops: f64,
+    pub estimated_time: f64,
+}
+
+/// What the reference model, or the teacher, costs for the rows of one step.
 #[derive(Debug, Serialize)]
 pub struct ReferencePass {
     /// Whether each row is scored once before the first step. Otherwise every step includes the pass.
@@ -95,14 +110,23 @@ impl Forecast {
     /// Plans for the hardware in `compile_topology`, or else for this machine's.
     pub fn new(settings: &Settings, request: Request) -> Result<Self> {
         let target = Target::new(settings, request)?;
+        let job = settings.for_whole_job(target.mesh.batch_group().size);
+        job.check_generation_batch()?;
         let compile_for = aot::topology_in(settings).filter(|_| target.note.is_none());
         let files = open_config(settings, compile_for.is_some())?;
         let config = model_config(&files)?;
         // Free memory is read before the data is prepared, or the data's share would be counted twice.
         let budget = MemoryBudget::new(settings)?.shared_by(target.devices_per_node);
         let workload = Workload::new(settings, &config, request.read_data)?;
-        let budget = (workload.data.as_ref())
-            .map_or(budget, |data| budget.for_data(data, settings.batch_rows()));
+        let budget = (workload.data.as_ref()).map_or(budget, |data| {
+            budget.for_data(
+                data,
+                match job.trainer.samples() {
+                    true => job.prompts_per_generation(),
+                    false => settings.batch_rows(),
+                },
+            )
+        });
         let is_elsewhere =
             settings.compile_topology.is_some() && target.backend.accelerator().is_some();
         let budget = if is_elsewhere {
@@ -114,6 +138,7 @@ impl Forecast {
         let (mesh, backend) = (target.mesh, &*target.backend);
         let planner = Planner {
             files: &files,
+            teachers: &TeacherFiles::open_configs(settings)?,
             backend,
             workload: &workload,
             budget,
@@ -121,7 +146,6 @@ impl Forecast {
         let (model, plan) = planner.plan(settings, mesh, workload.longest)?;
 
         let replicas = mesh.batch_group().size;
-        let job = settings.for_whole_job(replicas);
         let rows_per_step = job.batch_rows();
         let lengths = Lengths::new(&job, &model, [workload.longest, workload.longest_row]);
         let computed = workload.tokens - workload.shared_tokens;
@@ -135,34 +159,60 @@ impl Forecast {
         let step = plan.step(settings, &model, micro_batches)?;
         let program = plan.graph(settings, &model, StepPosition::ONLY)?;
 
-        let counter = TrainerFlops::of(settings, &model)?;
-        let flops = workload.flops(&counter).times(rows_per_step as f64);
+        let counter = TrainerFlops::of(&job, &model)?;
+        let flops = workload.flops(&job, &counter).times(rows_per_step as f64);
         let (flops_per_step, speed) = (counter.in_steps(flops), target.speed(settings, &model)?);
         let device_flops = flops_per_step / mesh.ranks() as f64;
         let time =
             |flops: f64, programs: &[_]| speed.step_time(flops / mesh.ranks() as f64, programs);
         // KTO's pass for its KL estimate is like the reference model's, and doubles that one's rows.
         let kl_passes = usize::from(flops.kl > 0.0);
-        let forward = |passes: usize| {
-            anyhow::Ok(Vec::from_iter(plan.reference(
-                settings,
-                &model,
-                passes * micro_batches,
-            )?))
+        let reference_passes = match settings.trainer.samples() {
+            true => usize::from(flops.reference > 0.0),
+            false => 1 + kl_passes,
         };
-        let reference = forward(1 + kl_passes)?;
+        let forward = |passes: usize| {
+            let program = plan.reference(settings, &model, passes * micro_batches)?;
+            anyhow::Ok(Vec::from_iter(program.filter(|it| it.runs > 0)))
+        };
+        let reference = forward(reference_passes)?;
         let reference = (!reference.is_empty()).then(|| ReferencePass {
             is_precomputed: counter.precomputes_reference,
             flops: flops.reference,
             estimated_time: time(flops.reference, &reference),
         });
         let forward =
-            forward(kl_passes + (1 + kl_passes) * usize::from(!counter.precomputes_reference))?;
+            forward(kl_passes + reference_passes * usize::from(!counter.precomputes_reference))?;
         let mut step_time = time(flops.training, &step);
         if !forward.is_empty() {
-            step_time += time(flops_per_step - flops.training, &forward);
+            step_time += time(flops_per_step - flops.training - flops.sampling, &forward);
         }
-        let traffic = Traffic::of(mesh, step.iter().chain(&forward));
+        let (mut sampling, mut decoding) = (None, Vec::new());
+        if let Some([_, completion_tokens]) = workload.sampled {
+            let load = SamplingLoad {
+                settings,
+                model: &model,
+                backend,
+                lengths,
+                fsdp: plan.fsdp,
+            };
+            let (graph, passes, slowdown) = load.decoding(plan.memory.kv_cache)?;
+            let completions = job.generation_batch_size();
+            decoding.push(StepProgram {
+                name: "decoding",
+                graph,
+                runs: (passes * rows_per_step).div_ceil(completions * job.num_iterations),
+            });
+            let estimated_time = time(slowdown * flops.sampling, &decoding);
+            step_time += estimated_time;
+            sampling = Some(SamplingPasses {
+                completions,
+                completion_tokens,
+                flops: flops.sampling,
+                estimated_time,
+            });
+        }
+        let traffic = Traffic::of(mesh, step.iter().chain(&forward).chain(&decoding));
         let compile = |name| {
             aot::compile(
                 settings,
@@ -187,7 +237,7 @@ impl Forecast {
             mesh,
             compute_dtype: model.precision.compute.as_str(),
             data_was_read: workload.data.is_some(),
-            longest_example: workload.longest,
+            longest_example: lengths.example,
             rows_per_step,
             tokens_per_step: (rows_per_step as f64 * workload.tokens).round(),
             shared_tokens_per_step: (rows_per_step as f64 * workload.shared_tokens).round(),
@@ -199,6 +249,7 @@ impl Forecast {
                 .then_some(plan.fsdp == FsdpWeights::Resharded),
             flops_per_step,
             reference,
+            sampling,
             memory_per_device: MemoryWithTotal {
                 parts: plan.memory,
                 total: plan.memory.total(),

@@ -10,6 +10,7 @@ mod hardware;
 mod lengths;
 mod planner;
 mod remedies;
+mod sampling;
 mod search;
 mod target;
 mod workload;

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{lengths::Lengths, search::Plan, workload::Workload};
 use crate::{
     config::Settings,
-    load::{Loader, MemoryBudget, Model, Purpose},
+    load::{Loader, MemoryBudget, Model, Purpose, TeacherFiles},
 };
 use ft_graph::Mesh;
 use ft_hub::ModelFiles;
@@ -14,6 +14,7 @@ use ft_runtime::backend::Backend;
 /// The inputs of planning that stay fixed while settings and meshes are tried.
 pub(super) struct Planner<'a> {
     pub files: &'a ModelFiles,
+    pub teachers: &'a [TeacherFiles],
     pub backend: &'a dyn Backend,
     pub workload: &'a Workload,
     pub budget: MemoryBudget,
@@ -28,7 +29,8 @@ impl Planner<'_> {
             self.files,
             Purpose::Training,
             self.backend,
-        )?;
+        )?
+        .with_teachers(self.teachers, self.backend)?;
         if let Some((tokenizer, additions)) = &self.workload.tokenizer {
             loader = loader.for_tokenizer(tokenizer, additions);
         }

@@ -117,6 +117,21 @@ pub(super) fn remedies(planner: &Planner, settings: &Settings, model: &Model) ->
             )
         }));
     }
+    if let Some([_, completion]) = planner.workload.sampled {
+        let shorter = (SHORTEST.ilog2()..completion.next_power_of_two().ilog2()).rev();
+        remedies.extend(shorter.map(|power| 1 << power).find_map(|length| {
+            let limited = Settings {
+                max_completion_length: Some(length),
+                ..settings.clone()
+            };
+            tried(
+                format!("max_completion_length={length}"),
+                &limited,
+                mesh,
+                longest,
+            )
+        }));
+    }
     let mut lengths =
         halves.take_while(|&length| length >= SHORTEST && length > model.most_image_tokens);
     remedies.extend(

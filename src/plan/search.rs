@@ -1,8 +1,13 @@
 //! Picks the size of a micro-batch and how much to recompute, so that a step fits in memory.
 
+use std::sync::Arc;
+
 use anyhow::{Result, anyhow};
 
-use super::lengths::{Lengths, group_size};
+use super::{
+    lengths::{Lengths, group_size},
+    sampling::SamplingLoad,
+};
 use crate::{
     config::{RematPolicy, Settings, optimizer_step},
     engine::{
@@ -11,8 +16,8 @@ use crate::{
         programs::{self, Task},
         sharded_state::{self, FsdpWeights},
     },
-    load::{Memory, MemoryBudget, Model, Purpose},
-    objectives,
+    load::{Memory, MemoryBudget, Model, Purpose, Teacher},
+    objectives::{self, Sft},
 };
 use ft_config::BadConfig;
 use ft_graph::{Graph, Shape, passes::StepPosition};
@@ -40,6 +45,8 @@ pub(super) const MAX_TOKENS: usize = 1 << 24;
 pub struct Plan {
     pub micro_batch_tokens: usize,
     pub longest_example: usize,
+    /// The most tokens that the examples of a micro-batch take from each other.
+    pub(super) most_shared: usize,
     pub remat: RematPolicy,
     pub fsdp: FsdpWeights,
     pub memory: Memory,
@@ -55,21 +62,32 @@ pub(super) struct StepProgram {
 impl Plan {
     /// The shape of the largest micro-batch that trains.
     pub fn largest_shape(&self, settings: &Settings, model: &Model) -> BatchShape {
-        BatchShape::largest_bucket(model, self.micro_batch_tokens)
-            .for_groups_of(group_size(settings))
+        let group = match settings.trainer.samples() {
+            true => settings.num_generations,
+            false => group_size(settings),
+        };
+        let shape = BatchShape::largest_bucket(model, self.micro_batch_tokens).for_groups_of(group);
+        let shared = (shape.shared.min(self.most_shared)).next_multiple_of(shape.tokens);
+        BatchShape { shared, ..shape }
     }
 
-    /// The program in which the reference model scores that many micro-batches, if the trainer has one.
+    /// The program in which the reference model, or the largest teacher, reads that many micro-batches.
     pub(super) fn reference(
         &self,
         settings: &Settings,
         model: &Model,
         runs: usize,
     ) -> Result<Option<StepProgram>> {
-        let Some(objective) =
-            (objectives::from_settings(settings, model).uses_reference()).map(|it| it.scoring())
-        else {
-            return Ok(None);
+        if let Some(teacher) = model.largest_teacher() {
+            let graph = self.teacher_graph(settings, model, teacher)?;
+            let name = "teacher's micro-batch";
+            return Ok(Some(StepProgram { name, graph, runs }));
+        }
+        let own = objectives::from_settings(settings, model);
+        let objective = match own.uses_reference() {
+            Some(objective) => objective.scoring(),
+            None if settings.trainer.samples() => Arc::new(Sft::default()),
+            None => return Ok(None),
         };
         let task = Task::Reference {
             objective,
@@ -125,9 +143,31 @@ impl Plan {
         self.graph_of(model, &task, self.largest_shape(settings, model))
     }
 
+    fn teacher_graph(
+        &self,
+        settings: &Settings,
+        model: &Model,
+        teacher: &Teacher,
+    ) -> Result<Graph> {
+        let shape = self.largest_shape(settings, &teacher.model);
+        self.graph_of(model, &Task::Teacher(teacher.index), shape)
+    }
+
+    /// The workspace that the training program `graph` and the teachers' programs take turns in.
+    fn workspace_bytes(
+        &self,
+        (settings, model): (&Settings, &Model),
+        graph: &Graph,
+        backend: &dyn Backend,
+    ) -> Result<usize> {
+        (model.teachers.iter()).try_fold(backend.workspace_bytes(graph)?, |most, teacher| {
+            let graph = self.teacher_graph(settings, model, teacher)?;
+            Ok(most.max(backend.workspace_bytes(&graph)?))
+        })
+    }
+
     fn graph_of(&self, model: &Model, task: &Task, size: BatchShape) -> Result<Graph> {
-        let offset = model.decoder.config.position_offset(self.longest_example);
-        let positions = (self.longest_example + offset).next_power_of_two();
+        let positions = (model.positions_for(self.longest_example)).next_power_of_two();
         programs::graph(
             model,
             task,
@@ -157,6 +197,9 @@ impl MemoryBudget {
                 "Lower or remove micro_batch_tokens".into()
             }
             _ if settings.reshard_after_forward == Some(false) && model.mesh.has_fsdp() => "Remove reshard_after_forward=false".into(),
+            _ if plan.memory.sampling.is_some() && (plan.memory.kv_cache > plan.memory.activations || plan.remat.chunks_ffn()) => {
+                format!("A prompt and its completion have up to {} tokens: lower max_completion_length", lengths.example)
+            }
             _ if plan.memory.total() - plan.memory.activations > limit.bytes => "Shard it with fsdp_parallelism=-1".into(),
             RematPolicy::Nested | RematPolicy::Offloaded => format!("The longest example has {} tokens: lower max_length", lengths.example),
             _ => "Remove gradient_checkpointing and remat_policy, so that more activations can be recomputed".into(),
@@ -196,18 +239,62 @@ impl MemoryBudget {
     ) -> Result<Plan> {
         let mut plan = self.best_step(settings, model, backend, lengths)?;
         // The step left room to generate one sequence at a time, and more get some of what it did not use.
-        let free = (self.limit(backend).bytes).saturating_sub(plan.memory.total());
+        let mut free = (self.limit(backend).bytes).saturating_sub(plan.memory.total());
+        if settings.trainer.samples() {
+            free += plan.memory.activations.max(plan.memory.kv_cache);
+        }
         let budget = KvBudget::of_free(settings, backend, free);
         // A power of two seldom changes with the free memory, so a resumed run batches as before.
         let affordable = match settings.kv_cache_size {
             Some(_) => budget.bytes,
             None => (budget.bytes + 1).next_power_of_two() / 2,
         };
+        if settings.trainer.samples() {
+            plan.memory.kv_cache =
+                self.sampling_cache(settings, model, backend, lengths, &plan, affordable);
+            return Ok(plan);
+        }
         let held_out = (self.held_out).min(held_out_rows_at_once(model.most_image_tokens > 0));
         let prompts = held_out.max(settings.sample_prompts.len());
         let wanted = kv_cache_bytes(settings, model, lengths, budget.sequences.min(prompts));
         plan.memory.kv_cache = plan.memory.kv_cache.max(wanted.min(affordable));
         Ok(plan)
+    }
+
+    /// The KV cache of a trainer that samples its completions. Besides what is `affordable`, it may
+    /// have the memory of the activations.
+    fn sampling_cache(
+        &self,
+        settings: &Settings,
+        model: &Model,
+        backend: &dyn Backend,
+        lengths: Lengths,
+        plan: &Plan,
+        affordable: usize,
+    ) -> usize {
+        let load = SamplingLoad {
+            settings,
+            model,
+            backend,
+            lengths,
+            fsdp: plan.fsdp,
+        };
+        let sampling = plan.memory.sampling.unwrap_or(0);
+        let shared = match settings.kv_cache_size {
+            Some(_) => 0,
+            None => plan.memory.activations.saturating_sub(sampling),
+        };
+        // Memory that the activations have anyway lets more held-out prompts be answered at once.
+        let bytes = load.full_cache_bytes().min(affordable).max(shared);
+        let fits = |&kv_cache: &usize| {
+            let mut memory = plan.memory;
+            memory.kv_cache = kv_cache;
+            memory.total() <= self.limit(backend).bytes
+        };
+        let fitting = [bytes, bytes.saturating_sub(sampling)]
+            .into_iter()
+            .find(fits);
+        fitting.unwrap_or(0).max(plan.memory.kv_cache)
     }
 
     /// As [`Self::best`], with the smallest KV cache.
@@ -232,12 +319,12 @@ impl MemoryBudget {
         let limit = self.limit(backend).bytes;
         let mut kept = Plan {
             fsdp: FsdpWeights::Kept,
-            memory: self.held(settings, model, backend, lengths, FsdpWeights::Kept),
+            memory: self.held(settings, model, backend, lengths, FsdpWeights::Kept)?,
             ..plan
         };
         if kept.memory.total() <= limit {
             let graph = kept.graph(settings, model, StepPosition::ONLY)?;
-            kept.memory.activations = backend.workspace_bytes(&graph)?;
+            kept.memory.activations = kept.workspace_bytes((settings, model), &graph, backend)?;
         }
         Ok(if kept.memory.total() <= limit {
             kept
@@ -254,13 +341,13 @@ impl MemoryBudget {
         backend: &dyn Backend,
         lengths: Lengths,
         fsdp: FsdpWeights,
-    ) -> Memory {
+    ) -> Result<Memory> {
         let bytes =
             |state: Vec<(String, Shape)>| state.iter().map(|it| it.1.bytes()).sum::<usize>();
         let mut memory = Memory::at_rest(settings, model, Purpose::Training, backend, self);
         memory.weights += bytes(sharded_state::gathered_weights(model, fsdp));
-        // A LoRA run may need a frozen copy of what it trains. One that is synchronised is an optimiser slot.
-        if settings.trainer.has_reference()
+        // A run may need a frozen copy of what it trains. One that is synchronised is an optimiser slot.
+        if settings.has_reference()
             && ReferenceKind::of(settings, model, true) == ReferenceKind::FrozenCopy
         {
             let shards = memory.gradients * usize::from(!settings.sync_ref_model);
@@ -268,7 +355,18 @@ impl MemoryBudget {
         }
         memory.gradients += bytes(sharded_state::local_gradients(model));
         memory.kv_cache = kv_cache_bytes(settings, model, lengths, 1);
-        memory
+        if settings.trainer.samples() {
+            let load = SamplingLoad {
+                settings,
+                model,
+                backend,
+                lengths,
+                fsdp,
+            };
+            memory.kv_cache = KvCost::of(model).bytes(1, lengths.example);
+            memory.sampling = Some(load.workspace_bytes()?);
+        }
+        Ok(memory)
     }
 
     /// As [`Self::best_step`], for one way to treat FSDP's weights.
@@ -281,7 +379,7 @@ impl MemoryBudget {
         fsdp: FsdpWeights,
     ) -> Result<Plan> {
         let (limit, on_cpu) = (self.limit(backend).bytes, backend.accelerator().is_none());
-        let at_rest = self.held(settings, model, backend, lengths, fsdp);
+        let at_rest = self.held(settings, model, backend, lengths, fsdp)?;
         let policies = self.remat_policies(settings, model, backend, lengths.group);
         let mut choices = choices(settings, &policies, model, on_cpu, lengths);
         if at_rest.total() > limit {
@@ -293,6 +391,7 @@ impl MemoryBudget {
             let mut plan = Plan {
                 micro_batch_tokens,
                 longest_example: lengths.example,
+                most_shared: lengths.most_shared(settings),
                 remat,
                 fsdp,
                 memory: at_rest,
@@ -303,13 +402,13 @@ impl MemoryBudget {
             );
             // Asking an accelerator for its workspace may compile for seconds, so a cheap estimate
             // first rules out the choices that cannot fit.
-            if !on_cpu
-                && next.is_some()
-                && at_rest.total() + Native::slot_bytes(&graph)?.device > limit
-            {
-                continue;
+            if !on_cpu && next.is_some() {
+                plan.memory.activations = Native::slot_bytes(&graph)?.device;
+                if plan.memory.total() > limit {
+                    continue;
+                }
             }
-            plan.memory.activations = backend.workspace_bytes(&graph)?;
+            plan.memory.activations = plan.workspace_bytes((settings, model), &graph, backend)?;
             let can_shrink =
                 next.is_some_and(|&next| next.0 == remat && next.1 >= EFFICIENT_BUDGET);
             let prefers_smaller =

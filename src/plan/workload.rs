@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
 use super::{
-    lengths::{group_size, longest},
+    lengths::{completion_room, group_size, longest},
     search::MAX_TOKENS,
 };
 use crate::{
@@ -28,8 +28,11 @@ pub struct Workload {
     pub longest_row: usize,
     /// The mean number of tokens in a row's examples.
     pub tokens: f64,
-    /// The mean number of those tokens that are not computed, since both answers of a pair have them.
+    /// The mean number of those tokens that are not computed, since an earlier example of the group has them.
     pub shared_tokens: f64,
+    /// For a trainer that samples, the tokens of a mean prompt and of its longest completion. The longest
+    /// example and the longest row are then prompts.
+    pub sampled: Option<[usize; 2]>,
     /// The most image tokens in an example.
     pub image_tokens: usize,
     /// The size of the tokenizer's vocabulary.
@@ -43,6 +46,19 @@ pub struct Workload {
 impl Workload {
     /// Reads the data if `must_read`, or if it is local and no tokenizer has to be trained on it.
     pub fn new(settings: &Settings, config: &DecoderConfig, must_read: bool) -> Result<Self> {
+        let mut workload = Self::of_rows(settings, config, must_read)?;
+        if settings.trainer.samples() {
+            let prompt = workload.tokens.round() as usize;
+            let completion = completion_room(settings, config, prompt);
+            let repeated = 1.0 - 1.0 / settings.num_generations as f64;
+            workload.shared_tokens = (workload.tokens - 1.0).max(0.0) * repeated;
+            workload.tokens += completion as f64;
+            workload.sampled = Some([prompt, completion]);
+        }
+        Ok(workload)
+    }
+
+    fn of_rows(settings: &Settings, config: &DecoderConfig, must_read: bool) -> Result<Self> {
         let reads = must_read || (settings.scratch_shape().is_none() && is_local(settings));
         // The image processor, which comes with the tokenizer, says how large an image may be.
         let sizes_images = (config.vision.as_ref()).is_some_and(|it| it.fixed_size.is_none());
@@ -68,10 +84,9 @@ impl Workload {
                 .unwrap_or(vision.usual_tokens()),
         });
         let usual = image.map_or(PACKED_WIDTH, |tokens| tokens + ASSUMED_CAPTION);
-        let longest = settings
-            .data
-            .max_length
-            .unwrap_or(usual.min(config.context));
+        // A prompt leaves room for its completion.
+        let room = config.context / if settings.trainer.samples() { 2 } else { 1 };
+        let longest = settings.data.max_length.unwrap_or(usual.min(room));
         ensure!(
             longest <= MAX_TOKENS,
             "max_length={longest} is more than the {MAX_TOKENS} tokens that can be planned for"
@@ -81,6 +96,7 @@ impl Workload {
             longest_row: longest * group_size(settings),
             tokens: (longest * group_size(settings)) as f64,
             shared_tokens: 0.0,
+            sampled: None,
             image_tokens: (config.vision.as_ref().zip(image)).map_or(0, |(vision, tokens)| {
                 let unit = vision.fewest_tokens();
                 tokens.min(longest.saturating_sub(1)) / unit * unit
@@ -117,6 +133,7 @@ impl Workload {
             } else {
                 0.0
             },
+            sampled: None,
             image_tokens: (splits().map(|split| split.counts().most_image_tokens))
                 .fold(0, usize::max),
             vocabulary: tokenizer.vocabulary(),
@@ -135,7 +152,10 @@ impl Workload {
     }
 
     /// The mean FLOPs of a row.
-    pub fn flops(&self, flops: &TrainerFlops) -> PassFlops {
+    pub fn flops(&self, settings: &Settings, flops: &TrainerFlops) -> PassFlops {
+        if let Some([prompt, completion]) = self.sampled {
+            return flops.of_completion(settings, [prompt, completion, self.image_tokens]);
+        }
         match &self.data {
             Some(data) => flops.per_token_of(&data.train).times(self.tokens),
             // An assumed row has one more token than inputs, so that its last input has a label too.

@@ -110,18 +110,26 @@ impl std::error::Error for Interrupted {}
 
 /// The error that a halted run ends with, once any checkpoint of `step` is saved.
 pub fn halt_error(halt: Halt, step: usize) -> anyhow::Error {
-    let Halt::UnreadableData {
-        cause,
-        is_bad_config,
-    } = halt
-    else {
-        return Interrupted { step }.into();
-    };
-    let error = match step {
-        0 => anyhow!(cause),
-        _ => anyhow!(
-            "{cause}. The run stopped after step {step}, and saved checkpoint-{step}. Once the \
-             data is as it was, the same command goes on from there"
+    let saved = format!("The run stopped after step {step}, and saved checkpoint-{step}");
+    let then = "the same command goes on from there";
+    let (error, is_bad_config) = match halt {
+        Halt::StopRequested => return Interrupted { step }.into(),
+        Halt::UnreadableData {
+            cause,
+            is_bad_config,
+        } => match step {
+            0 => (anyhow!(cause), is_bad_config),
+            _ => (
+                anyhow!("{cause}. {saved}. Once the data is as it was, {then}"),
+                is_bad_config,
+            ),
+        },
+        Halt::RewardFailed {
+            cause,
+            is_bad_config,
+        } => (
+            anyhow!("{cause}\n{saved}. Once the reward is corrected, {then}"),
+            is_bad_config,
         ),
     };
     match is_bad_config {

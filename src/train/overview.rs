@@ -54,6 +54,9 @@ impl Overview<'_> {
         if let Some(eval) = &data.eval {
             log::info!("Held-out data: {}", eval.counts());
         }
+        if settings.trainer.samples() {
+            self.announce_sampling();
+        }
         if settings.ignores_label_smoothing() {
             log::warn!(
                 "label_smoothing has no effect on this loss: for labels that may be wrong, set \
@@ -81,6 +84,29 @@ impl Overview<'_> {
         log::info!("Memory{whose}: {}", plan.memory);
         if self.gains_from_int8() {
             log::info!("int8=true would make this run faster");
+        }
+    }
+
+    fn announce_sampling(&self) {
+        let settings = self.settings;
+        let (prompts, group) = (settings.prompts_per_generation(), settings.num_generations);
+        let limit = (settings.max_completion_length)
+            .map_or(String::new(), |most| format!(" of up to {most} tokens"));
+        log::info!(
+            "Sampling: {prompts} prompts × {group} completions{limit} at a time, at temperature {}",
+            settings.temperature
+        );
+        let rewards = (settings.reward_model_name_or_path.iter()).chain(&settings.reward_funcs);
+        let rewards = rewards.enumerate().map(|(index, name)| {
+            let weight = settings.reward_weights.get(index);
+            weight.map_or(name.clone(), |weight| format!("{weight} × {name}"))
+        });
+        if settings.trainer.has_rewards() {
+            log::info!("Reward: {}", Vec::from_iter(rewards).join(" + "));
+        }
+        for teacher in settings.teachers().unwrap_or_default() {
+            let id = teacher.id.map_or(String::new(), |id| format!(" for {id}"));
+            log::info!("Teacher{id}: {}", teacher.name_or_path);
         }
     }
 
@@ -114,6 +140,8 @@ impl Overview<'_> {
         let chip = (self.accelerator.as_ref()).and_then(|device| Chip::named_in(&device.name));
         let peak_flops = match settings.backend {
             Backend::Reference => None,
+            // Decoding is bound by memory, and the completions without a gradient take no FLOPs.
+            _ if settings.trainer.samples() => None,
             // The peak is that of 16-bit or 32-bit matmuls, which 8-bit ones exceed.
             _ if model.precision.eight_bit.is_some() => None,
             _ if chip.is_some() => chip.map(|chip| chip.peak(dtype)),

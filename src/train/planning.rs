@@ -27,21 +27,30 @@ impl RankPlanner<'_> {
     /// resumed run keeps its checkpoint's plan if that still fits, so that it continues bit for bit.
     pub fn agree(&self, world: &World, earlier: Option<&TrainerState>) -> Result<Plan> {
         let mesh = Some(self.model.mesh).filter(|&mesh| mesh != Mesh::ALONE);
+        let earlier = earlier.filter(|state| state.mesh == mesh.map(|mesh| mesh.to_string()));
         let kept = earlier
-            .filter(|state| state.mesh == mesh.map(|mesh| mesh.to_string()))
-            .and_then(|state| {
-                self.as_chosen(state.micro_batch_tokens, &state.remat_policy, None)
-                    .ok()
-            });
+            .and_then(|it| (self.as_chosen(it.micro_batch_tokens, &it.remat_policy, None)).ok());
         let own = kept.map_or_else(|| self.plan(self.settings), Ok)?;
         let choice = (own.micro_batch_tokens, own.remat.to_string(), own.fsdp);
         let least = world.all_reduce_object((own.memory.total(), choice.clone()), |ranks| {
             Ok(ranks.into_iter().min())
         })?;
-        match least.filter(|(_, least)| *least != choice) {
-            Some((_, (tokens, remat, fsdp))) => self.as_chosen(tokens, &remat, Some(fsdp)),
-            None => Ok(own),
+        let mut plan = match least.filter(|(_, least)| *least != choice) {
+            Some((_, (tokens, remat, fsdp))) => self.as_chosen(tokens, &remat, Some(fsdp))?,
+            None => own,
+        };
+        if self.settings.trainer.samples() {
+            let mut memory = plan.memory;
+            let saved = earlier.and_then(|state| state.kv_cache_bytes);
+            let saved = saved.filter(|_| self.settings.kv_cache_size.is_none());
+            memory.kv_cache = saved.unwrap_or(memory.kv_cache);
+            if memory.total() <= self.memory.limit(self.backend).bytes {
+                plan.memory = memory;
+            }
+            let least = |ranks: Vec<usize>| Ok(ranks.into_iter().min().unwrap_or(0));
+            plan.memory.kv_cache = world.all_reduce_object(plan.memory.kv_cache, least)?;
         }
+        Ok(plan)
     }
 
     /// The plan with this token budget, `remat_policy` and resharding, where the settings leave those open.

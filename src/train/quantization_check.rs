@@ -72,11 +72,16 @@ impl QuantizationCheck {
         // At the start DPO and KTO have the same loss for any model, since it is its own reference. So
         // the log-likelihood of their completions is compared, of which their gradients are made.
         let objective = objectives::from_settings(settings, model);
-        let objective = match objective.uses_reference() {
-            Some(_) => Arc::new(Sft::default()),
-            None => objective,
+        let samples = settings.trainer.samples();
+        let objective = match objective.uses_reference().is_some() || samples {
+            true => Arc::new(Sft::default()),
+            false => objective,
         };
-        let examples = examples(data, &*objective)?;
+        let is_first_replica = model.mesh.batch_group().index(world.rank()) == 0;
+        let examples = match is_first_replica {
+            true => examples(data, &*objective, samples)?,
+            false => Vec::new(),
+        };
         let expected: Unquantized = world.broadcast_object(|| {
             Unquantized::measure(settings, model, stored, &objective, &examples)
         })?;
@@ -152,14 +157,11 @@ impl Sketch {
     }
 }
 
-/// The examples that the models are compared on, which the first data-parallel rank alone has.
-fn examples(data: &Dataset, objective: &dyn Objective) -> Result<Vec<Example>> {
+/// The examples that the models are compared on. No completion can be sampled before the weights load, so
+/// with `are_prompts` the models predict the prompts' own text.
+fn examples(data: &Dataset, objective: &dyn Objective, are_prompts: bool) -> Result<Vec<Example>> {
     let whole = data.clone().shard(DataParallelShard::ALL);
-    let batch = whole
-        .in_order(4)
-        .take(usize::from(data.dp_shard().rank == 0))
-        .next()
-        .transpose()?;
+    let batch = whole.in_order(4).next().transpose()?;
     let (mut examples, mut tokens) = (batch.map(|it| it.examples).unwrap_or_default(), 0);
     for example in &mut examples {
         let first_target = |example: &Example| {
@@ -174,6 +176,17 @@ fn examples(data: &Dataset, objective: &dyn Objective) -> Result<Vec<Example>> {
             .chain(&example.bidirectional)
             .map(|span| span.end)
             .max();
+        if are_prompts {
+            // A prompt may end with its image or its bidirectional span, so it is given some text to predict.
+            let text = example.input_ids.iter().enumerate();
+            let is_text = |at: &usize| !example.images.iter().any(|it| it.tokens.contains(at));
+            let text = Vec::from_iter(text.filter(|it| is_text(&it.0)).map(|it| *it.1));
+            let given = uncut.unwrap_or(1);
+            if given == example.input_ids.len() {
+                example.input_ids.extend(text);
+            }
+            example.loss_mask = Vec::from_iter((0..example.input_ids.len()).map(|at| at >= given));
+        }
         if uncut.is_none() {
             // The first token stays, since many models need their BOS.
             let skipped = 1..first_target(example).saturating_sub(TOKENS).max(1);

@@ -28,9 +28,8 @@ pub fn add_step(window: &mut LogWindow, step: &StepResult, cost: StepCost) {
     for (name, sum) in &step.sums.metrics {
         *window.metric_sum(name) += sum;
     }
-    for (&name, &(sum, count)) in &step.sums.batch_metrics {
-        let total = window.batch_metrics.entry(name.into()).or_default();
-        *total = (total.0 + sum, total.1 + count);
+    for (name, &sum) in &step.sums.batch_metrics {
+        window.add_batch_metric(name.to_string(), sum);
     }
     window.normalizer += step.sums.normalizer;
     window.tokens += cost.tokens;
@@ -79,7 +78,7 @@ pub fn eval_row(trainer: TrainerKind, step: usize, epoch: f64, sums: &MetricSums
         row.eval_perplexity = f64::NAN;
     }
     for (name, mean) in sums.means() {
-        row.set(name, mean);
+        row.set(&name, mean);
     }
     row
 }

@@ -147,11 +147,12 @@ impl Saver {
         self.writer.as_ref().map(|writer| &writer.folder)
     }
 
-    /// Saves a checkpoint of the current step. Every rank must call it.
+    /// Saves a checkpoint of the current step, with the `rollouts` that later steps still train on.
+    /// Every rank must call it.
     pub fn checkpoint(
         &mut self,
         engine: &Engine,
-        state: &TrainerState,
+        (state, rollouts): (&TrainerState, Option<Vec<u8>>),
         after: AfterSave,
     ) -> Result<()> {
         self.wait()?;
@@ -200,6 +201,7 @@ impl Saver {
             state,
             logs,
             metrics,
+            rollouts,
         };
         self.start(move || {
             tensors

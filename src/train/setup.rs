@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use super::{
     date, learner::Learner, overview::Overview, planning::RankPlanner, push,
     quantization_check::QuantizationCheck, reference::ReferenceSetup, reporter::Reporter,
-    saver::Saver, train_loop::TrainLoop, validator::RunInputs,
+    run_inputs::RunInputs, saver::Saver, step_source::StepSource, train_loop::TrainLoop,
 };
 use crate::{
     checkpoint::{
@@ -18,10 +18,12 @@ use crate::{
     config::{RunPosition, Settings, optimizer_step},
     engine::{Engine, ReferenceKind},
     load::{
-        DataRanks, Loader, MemoryBudget, Model, Purpose, classify_error, model_limits,
-        open_model_on, scratch,
+        DataRanks, Loader, MemoryBudget, Model, Purpose, TeacherFiles, classify_error,
+        model_limits, open_model_on, scratch,
     },
     objectives,
+    rewards::Rewards,
+    rollout::{Collector, GenerationSchedule, RolloutSource, open_rewards},
 };
 use ft_config::BadConfig;
 use ft_data::{Data, DataParallelShard};
@@ -38,6 +40,7 @@ pub enum PreparedRun {
 /// Claims the output folder, opens the backend, and loads the run. Every rank must call it.
 pub fn prepare(settings: Settings, world: &mut World) -> Result<PreparedRun> {
     let mesh = settings.mesh_of(world).map_err(BadConfig::mark)?;
+    settings.check_feedback()?;
     let claim = || {
         let folder = RunFolder::claim(&settings, mesh.batch_group().size)?;
         push::destination(&settings)?;
@@ -59,6 +62,7 @@ fn load(
     let own_folder = || folder.as_ref().context("rank 0 has no folder");
     let replicas = world.broadcast_object(|| Ok(own_folder()?.replicas()))?;
     let mut settings = given.for_whole_job(replicas);
+    settings.check_generation_batch()?;
     let temporary = folder.is_none().then(TempDir::new).transpose()?;
     let home = match &temporary {
         Some(temporary) => temporary.path(),
@@ -66,7 +70,12 @@ fn load(
     };
     let files = open_model_on(&settings, home, world).map_err(classify_error)?;
     settings.data.template_date = Some(date::agree(&settings, &files, folder.as_ref(), world)?);
+    let teachers = TeacherFiles::open_all(&settings, world)?;
     let loader = Loader::on(mesh, &settings, &files, Purpose::Training, &*backend)
+        .and_then(|it| {
+            it.with_teachers(&teachers, &*backend)?
+                .checked_to_fit(&*backend)
+        })
         .map_err(BadConfig::mark)?;
 
     let (tokenizer, additions) =
@@ -86,9 +95,22 @@ fn load(
     .map_err(classify_error)?;
     let prompt_format = PromptFormat::of_data(&data.train, data.is_conversational, &tokenizer)?;
     (settings.check_metric_for(data.labels.as_ref())).map_err(BadConfig::mark)?;
-    let data = data.shard(shard);
+    loader.check_teachers(
+        &tokenizer,
+        &Vec::from_iter([&data.train].into_iter().chain(&data.eval)),
+    )?;
     let batch_rows = settings.batch_rows();
-    let steps_per_epoch = (data.train.rows() as usize).div_ceil(batch_rows);
+    // Replicas share out the completions and not the prompts, so each reads every prompt.
+    let (steps_per_epoch, data) = match settings.trainer.samples() {
+        true => (
+            GenerationSchedule::new(&settings, data.train.rows()).steps_per_epoch(),
+            data,
+        ),
+        false => (
+            (data.train.rows() as usize).div_ceil(batch_rows),
+            data.shard(shard),
+        ),
+    };
     let start = RunPosition {
         step: 0,
         steps_per_epoch,
@@ -98,6 +120,7 @@ fn load(
 
     let mut identity =
         RunIdentity::new(&settings, replicas, &files, &data, start.total_steps, world)?;
+    (teachers.iter()).try_for_each(|it| identity.add_teacher(&it.ids, &it.settings, &it.files))?;
     check_sources(world, &identity, &data)?;
     if let Some(steps) = world.broadcast_object(|| own_folder()?.check_same_run(&identity))? {
         if world.broadcast_object(|| Ok(own_folder()?.has_weight_hashes()))? {
@@ -108,6 +131,7 @@ fn load(
         }
         return Ok(PreparedRun::Finished(Box::new((settings, folder)), steps));
     }
+    let mut rewards = open_rewards(&settings, &files, &tokenizer, &data.train)?;
     let shared = SharedFolder::probe(folder.as_ref(), world)?;
     let newest = || (own_folder()?.checkpoints()).resume_point(&identity, &settings, world);
     let checkpoint = open_together(world, newest)?.flatten();
@@ -126,10 +150,14 @@ fn load(
              remove it, or train every weight of a merged model"
         ))
     );
+    let rows_read = match settings.trainer.samples() {
+        true => settings.prompts_per_generation(),
+        false => batch_rows,
+    };
     let memory = MemoryBudget::new(&settings)?
         .shared_by(world.local_size())
         .with_tokenizer(tokenizer.vocabulary())
-        .for_data(&data, batch_rows);
+        .for_data(&data, rows_read);
     let plan_for = |model: &Model| {
         let planner = RankPlanner {
             settings: &settings,
@@ -170,6 +198,8 @@ fn load(
         micro_batch_tokens: plan.micro_batch_tokens,
         remat_policy: plan.remat.to_string(),
         unquantized,
+        kv_cache_bytes: settings.trainer.samples().then_some(plan.memory.kv_cache),
+        reward_files: rewards.iter().flat_map(Rewards::fingerprint).collect(),
         progress: progress.unwrap_or_default(),
     };
     let overview = Overview {
@@ -191,6 +221,7 @@ fn load(
     }
     if let Some(checkpoint) = &checkpoint {
         announce_resuming(&checkpoint.address(), &checkpoint.state, &state);
+        (rewards.iter()).for_each(|it| it.warn_if_changed(&checkpoint.state.reward_files));
     }
 
     let stored = stored.hashing(&files);
@@ -231,7 +262,7 @@ fn load(
     let mut learner = Learner::new(engine, objective, &settings, plan)?;
     drop(stored);
     check.map(|check| check.finish(&mut learner)).transpose()?;
-    if settings.trainer.has_reference() {
+    if settings.has_reference() {
         let setup = ReferenceSetup {
             settings: &settings,
             data: &data,
@@ -263,6 +294,22 @@ fn load(
         let is_unchanged = (0..state.progress.step).all(|step| schedule.rate(step) == 0.0);
         learner.engine.reference.equals_policy = is_unchanged;
     }
+    let mut source = StepSource::Data;
+    if settings.trainer.samples() {
+        let engine = &mut learner.engine;
+        (rewards.iter_mut()).try_for_each(|it| it.load_model(engine))?;
+        engine.kv_budget.shares_workspace = true;
+        engine.keep_programs();
+        let collector =
+            Collector::new(&settings, &tokenizer, &engine.model.decoder.config, rewards);
+        let mut rollouts =
+            RolloutSource::new(&settings, collector, &data.train, plan.micro_batch_tokens);
+        if let Some(open) = state.progress.generation {
+            let saved = || (checkpoint.as_ref().context("rank 0 has no checkpoint")?).rollouts();
+            rollouts.restore(engine, &data.train, open, saved)?;
+        }
+        source = StepSource::Rollouts(Box::new(rollouts));
+    }
     world.barrier()?;
     Ok(PreparedRun::Ready(Box::new(TrainLoop {
         inputs: RunInputs {
@@ -272,6 +319,7 @@ fn load(
             data,
         },
         learner,
+        source,
         schedule,
         start,
         state,

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::{
     learner::Learner,
@@ -13,8 +13,10 @@ use super::{
     push,
     reporter::Reporter,
     rows::{self, StepCost},
+    run_inputs::RunInputs,
     saver::{AfterSave, Saver},
-    validator::{RunInputs, Validator, value_of},
+    step_source::StepSource,
+    validator::{Validator, value_of},
 };
 use crate::{
     checkpoint::TrainerState,
@@ -30,6 +32,7 @@ use ft_models::optim::Schedule;
 pub struct TrainLoop {
     pub inputs: RunInputs,
     pub learner: Learner,
+    pub source: StepSource,
     pub schedule: Schedule,
     /// The run's position at step 0, which holds the steps in an epoch and in the whole run.
     pub start: RunPosition,
@@ -44,8 +47,8 @@ pub struct TrainLoop {
 }
 
 impl TrainLoop {
-    /// Takes the remaining steps, and saves the result. If `stop` is set or the data cannot be
-    /// read, it saves a checkpoint and fails.
+    /// Takes the remaining steps, and saves the result. If `stop` is set, the data cannot be read
+    /// or a reward fails, it saves a checkpoint and fails.
     pub fn run(mut self, stop: Arc<AtomicBool>) -> Result<Outcome> {
         self.learner.engine.stop = Some(stop);
         let halt = match self.run_to_end() {
@@ -53,7 +56,7 @@ impl TrainLoop {
             outcome => return outcome,
         };
         // Bad data before the first step leaves no checkpoint, so the folder accepts corrected data.
-        let has_progress = self.step() > 0 || matches!(halt, Halt::StopRequested);
+        let has_progress = self.step() > 0 || !matches!(halt, Halt::UnreadableData { .. });
         if has_progress && self.saved_step != Some(self.step()) {
             self.save(AfterSave::Exit)?;
         }
@@ -92,13 +95,9 @@ impl TrainLoop {
 
     /// Takes steps until the run is over.
     fn train(&mut self) -> Result<()> {
-        let (rows, position) = (self.state.batch_rows, self.state.progress.position);
-        let mut batches = self.inputs.data.train.batches(rows, position);
+        let mut batches = self.source.batches(&self.inputs, &self.state);
         while !self.is_over() {
-            let began = Instant::now();
-            let batch = (batches.next()).context("the thread that reads batches failed")?;
-            let batch = self.learner.engine.check_read(batch)?;
-            self.train_step(&batch, began)?;
+            self.train_step(&mut batches)?;
             let now = RunPosition {
                 step: self.step(),
                 ..self.start
@@ -137,13 +136,15 @@ impl TrainLoop {
         Ok(())
     }
 
-    /// Takes one step, on a batch that was requested from the data loader at `began`.
-    fn train_step(&mut self, batch: &Batch, began: Instant) -> Result<()> {
-        let waited = began.elapsed();
-        self.add_time(RunPhase::Data, waited);
-        let (done, examples) = (self.step(), &batch.examples);
+    /// Takes one step, and adds it to the logs.
+    fn train_step(&mut self, batches: &mut impl Iterator<Item = Result<Batch>>) -> Result<()> {
+        let (began, done) = (Instant::now(), self.step());
         let stalled_before = self.learner.engine.backend.collective_wait();
-        let result = (self.learner).step(done + 1, examples, self.schedule.rate(done))?;
+        let (learner, progress) = (
+            (&mut self.learner, self.schedule.rate(done)),
+            &mut self.state.progress,
+        );
+        let taken = (self.source).take_step(learner, &self.inputs, batches, progress)?;
         let settings = &self.inputs.settings;
         if settings.sync_ref_model && (done + 1).is_multiple_of(settings.ref_model_sync_steps) {
             let Engine {
@@ -155,44 +156,36 @@ impl TrainLoop {
             reference.sync(settings.ref_model_mixup_alpha, model, &mut **backend)?;
         }
         let elapsed = began.elapsed();
-        self.add_time(RunPhase::Step, elapsed - waited);
+        self.add_time(RunPhase::Data, taken.waited);
+        self.add_time(RunPhase::Generation, taken.sampling);
+        self.add_time(RunPhase::Step, elapsed - taken.waited - taken.sampling);
 
         let engine = &mut self.learner.engine;
-        // As in TRL, an example that gets no gradient is not counted.
-        let trained = self
-            .learner
-            .objective
-            .groups(examples)
-            .into_iter()
-            .flatten();
-        let own: usize = trained.map(|it| it.input_ids.len()).sum();
         let stalled = (engine.backend.collective_wait())
             .filter(|_| engine.world.size() > 1)
             .map(|now| {
                 now.saturating_sub(stalled_before.unwrap_or_default())
                     .as_secs_f64()
             });
-        let (mesh, own) = (engine.model.mesh, [own as f64, stalled.unwrap_or(0.0)]);
-        let sums = all_reduce_over_batch(&engine.world, mesh, &own)?;
+        let (mesh, own) = (engine.model.mesh, [stalled.unwrap_or(0.0)]);
+        let waits = all_reduce_over_batch(&engine.world, mesh, &own)?[0];
         let cost = StepCost {
-            tokens: sums[0] as u64,
+            tokens: taken.tokens,
             seconds: elapsed.as_secs_f64(),
-            collective_wait: stalled.map(|_| sums[1] / mesh.batch_group().size as f64),
+            collective_wait: stalled.map(|_| waits / mesh.batch_group().size as f64),
         };
-        let progress = &mut self.state.progress;
-        progress.step += 1;
-        progress.position = batch.next;
-        progress.num_tokens += cost.tokens;
-        rows::add_step(&mut progress.window, &result, cost);
+        rows::add_step(&mut self.state.progress.window, &taken.result, cost);
         if let Some(reporter) = &mut self.reporter {
-            reporter.on_step_end(engine, result.sums.mean_loss(), cost)?;
+            (taken.sampled.into_iter()).for_each(|batch| reporter.on_rollouts(batch));
+            reporter.on_step_end(engine, taken.result.sums.mean_loss(), cost)?;
         }
         Ok(())
     }
 
     /// Logs a row of metrics for the steps since the last row.
     fn log(&mut self) -> Result<()> {
-        let (engine, epoch) = (&self.learner.engine, self.inputs.epoch(&self.state));
+        let epoch = self.source.epoch(&self.inputs, &self.state.progress);
+        let engine = &self.learner.engine;
         let own = engine.backend.peak_memory().unwrap_or_else(peak_memory);
         let most = |ranks: Vec<u64>| Ok(ranks.into_iter().fold(0, u64::max));
         let peak = engine.world.all_reduce_object(own, most)?;
@@ -248,7 +241,9 @@ impl TrainLoop {
     fn save(&mut self, after: AfterSave) -> Result<()> {
         let began = Instant::now();
         (self.reporter.iter_mut()).for_each(Reporter::before_checkpoint);
-        (self.saver).checkpoint(&self.learner.engine, &self.state, after)?;
+        let engine = &self.learner.engine;
+        let rollouts = (self.source.rollouts()).map_or(Ok(None), |it| it.save(engine))?;
+        (self.saver).checkpoint(engine, (&self.state, rollouts), after)?;
         // Under `save_only_model`, a checkpoint in mid-run has no optimiser state to resume with.
         if after != AfterSave::Continue || !self.inputs.settings.save_only_model {
             self.saved_step = Some(self.step());
@@ -331,6 +326,7 @@ impl TrainLoop {
             inputs: &self.inputs,
             state: &self.state,
             learner: &mut self.learner,
+            source: &mut self.source,
             reporter: self.reporter.as_mut(),
         }
     }

@@ -4,48 +4,33 @@ use std::{sync::Arc, time::Instant};
 
 use anyhow::{Result, anyhow};
 
-use super::{learner::Learner, reporter::Reporter, rows::eval_row};
+use super::{
+    learner::Learner, reporter::Reporter, rows::eval_row, run_inputs::RunInputs,
+    step_source::StepSource,
+};
 use crate::{
-    checkpoint::{PromptFormat, TrainerState},
-    config::{Metric, Settings, TrainerKind},
+    checkpoint::TrainerState,
+    config::{BestMetric, Metric, TrainerKind},
     eval::{self, ExactMatch, WithStopShare},
     objectives::{MetricSums, Objective, Sft},
     report::{AnswerScores, EvalRow, RunPhase, Sample, StopShare},
+    rollout::HeldOut,
 };
 use ft_config::BadConfig;
-use ft_data::{Data, Tokenizer};
+use ft_data::Data;
 
 /// The fewest and the most training rows that the stop share is measured on. Between these bounds
 /// it takes an eighth as many rows as the run trained on, which adds at most a few percent to a
 /// short run.
 const STOP_SHARE_ROWS: (usize, usize) = (16, 64);
 
-/// The parts of a run that never change while it trains.
-pub struct RunInputs {
-    /// The settings, with batch sizes for the whole job and not for one device.
-    pub settings: Settings,
-    pub tokenizer: Tokenizer,
-    pub prompt_format: PromptFormat,
-    pub data: Data,
-}
-
-impl RunInputs {
-    /// The epochs completed in `state`, counted in per-device batches as transformers counts them.
-    pub fn epoch(&self, state: &TrainerState) -> f64 {
-        let next = state.progress.position;
-        let batches =
-            |rows: u64| rows.div_ceil(self.settings.per_device_train_batch_size as u64) as f64;
-        next.epoch as f64 + batches(next.row) / batches(self.data.train.rows())
-    }
-}
-
 /// An evaluation's value of `metric_for_best_model`, or why the held-out rows have none.
-pub fn value_of(metric: Metric, row: &EvalRow) -> Result<f64> {
-    let needs = match metric {
+pub fn value_of(metric: BestMetric, row: &EvalRow) -> Result<f64> {
+    let needs = match metric.kind() {
         Metric::Loss => return Ok(row.eval_loss),
         Metric::Perplexity => return Ok(row.eval_perplexity),
         Metric::TokenAccuracy => return Ok(row.eval_mean_token_accuracy),
-        _ => metric.needs(),
+        kind => kind.needs(),
     };
     row.get(&metric.to_string()).ok_or_else(|| {
         BadConfig::mark(anyhow!(
@@ -61,6 +46,7 @@ pub struct Validator<'a> {
     pub inputs: &'a RunInputs,
     pub state: &'a TrainerState,
     pub learner: &'a mut Learner,
+    pub source: &'a mut StepSource,
     pub reporter: Option<&'a mut Reporter>,
 }
 
@@ -73,7 +59,7 @@ impl Validator<'_> {
         let mut row = eval_row(
             self.inputs.settings.trainer,
             self.state.progress.step,
-            self.inputs.epoch(self.state),
+            self.source.epoch(self.inputs, &self.state.progress),
             &sums,
         );
         // TRL repeats the count of training tokens in these trainers' evaluations.
@@ -116,7 +102,25 @@ impl Validator<'_> {
         let Learner {
             engine, objective, ..
         } = &mut *self.learner;
-        let sums = eval::evaluate_split(engine, objective, data, scoring, |_| ())?;
+        let sums = match self.source.rollouts() {
+            None => eval::evaluate_split(engine, objective, data, scoring, |_| ())?,
+            Some(source) => {
+                let held_out = HeldOut {
+                    settings: &self.inputs.settings,
+                    tokenizer: &self.inputs.tokenizer,
+                    data,
+                    objective: &**objective,
+                    scoring,
+                    policy: self.state.progress.policy,
+                    run: source.run_state(&self.state.progress),
+                };
+                held_out.measure(engine, &mut source.collector, |batch| {
+                    if let Some(reporter) = &mut self.reporter {
+                        reporter.on_held_out_rollouts(batch);
+                    }
+                })?
+            }
+        };
         if let Some(reporter) = &mut self.reporter {
             reporter.add_time(RunPhase::Evaluation, began.elapsed());
             reporter.on_classes(step, eval::class_scores(labels.as_ref(), &sums.examples));

@@ -126,6 +126,7 @@ fn check_random_requests(engine: &mut Engine, count: usize, sequences: usize, ro
     engine.kv_budget = KvBudget {
         bytes: cost.bytes(sequences.min(2 * room + 2), 0) + rows_only,
         sequences,
+        ..KvBudget::default()
     };
     assert_all_follow(engine, &requests);
 }

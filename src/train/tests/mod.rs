@@ -10,6 +10,7 @@ mod meshes;
 mod objectives;
 mod optimizers;
 mod programs;
+mod rollouts;
 mod shared_prompts;
 mod techniques;
 mod traffic;
@@ -113,6 +114,7 @@ fn plan(settings: &Settings, model: &Model, backend: &dyn Backend) -> Plan {
         example: 128,
         group: 128,
         step: usize::MAX,
+        ..Default::default()
     };
     memory.plan(settings, model, backend, lengths).unwrap()
 }

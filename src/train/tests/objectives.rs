@@ -128,7 +128,7 @@ fn assert_dpo_steps_alike(runner: Runner, meshes: &[[usize; 3]]) {
             assert_close(found.sums.mean_loss(), alone.sums.mean_loss());
             assert_close(found.grad_norm, alone.grad_norm);
             for (name, mean) in alone.sums.means() {
-                assert_close(found.sums.means()[name], mean);
+                assert_close(found.sums.means()[&name], mean);
             }
         }
     }
@@ -172,8 +172,9 @@ fn no_op_of_any_loss_falls_back_on_a_gpu() {
             Some(problem_type),
         ));
     }
-    let recorded = fs::read_to_string(fixture("preference.jsonl")).unwrap();
-    for line in recorded.lines() {
+    let recorded =
+        ["preference.jsonl", "on_policy.jsonl"].map(|it| fs::read_to_string(fixture(it)));
+    for line in recorded.map(Result::unwrap).concat().lines() {
         let case: serde_json::Value = serde_json::from_str(line).unwrap();
         runs.push((case["config"].clone(), llama(None), None));
     }

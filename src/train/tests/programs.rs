@@ -56,6 +56,7 @@ pub fn model(config: &Value, method: Method, frozen_parts: &[ModelPart]) -> Mode
         precision,
         mesh: Default::default(),
         buckets: ft_runtime::backend::Buckets::FINE,
+        teachers: Vec::new(),
     }
 }
 
@@ -171,6 +172,7 @@ fn a_plan_counts_the_tower_and_its_micro_batches_hold_whole_examples() {
                     example: 270,
                     group: 270,
                     step: 16 * 270,
+                    ..Default::default()
                 },
             )
             .unwrap();
