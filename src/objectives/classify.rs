@@ -13,7 +13,7 @@ use candle_core::{DType, Device, Tensor};
 use super::{
     expr::Formula,
     forward::ForwardPass,
-    metrics::ExampleSums,
+    metrics::{ExampleSums, MetricSums},
     objective::{Objective, TargetToken},
     predictions::{Predictions, targets},
     sequences::sequence_feeds,
@@ -89,7 +89,8 @@ impl Objective for Classify {
         vec![Predictions::new(self.problem_type, examples).main_metric()]
     }
 
-    fn split_metrics(&self, examples: &[ExampleSums]) -> Vec<(&'static str, f64)> {
+    fn split_metrics(&self, split: &MetricSums) -> Vec<(&'static str, f64)> {
+        let examples = &split.examples;
         Predictions::new(self.problem_type, examples).metrics()
     }
 }

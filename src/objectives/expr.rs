@@ -89,6 +89,27 @@ impl Expr<'_> {
         })
     }
 
+    pub fn at_least(self, limit: f64) -> Self {
+        -(-self).at_most(-limit)
+    }
+
+    pub fn clamp(self, low: f64, high: f64) -> Self {
+        self.at_least(low).at_most(high)
+    }
+
+    pub fn min(self, other: Self) -> Self {
+        (self - other).select(other, self)
+    }
+
+    /// 1 where this value is positive, and 0 where it is not. It has no gradient.
+    pub fn is_positive(self) -> Self {
+        self.map(|g, x| {
+            let zero = g.constant(x, 0.0);
+            let is_positive = g.less(zero, x);
+            g.to_f32(is_positive)
+        })
+    }
+
     /// `where_set` where this value is positive, and `elsewhere` where it is not.
     pub fn select(self, where_set: Self, elsewhere: Self) -> Self {
         self.map(|g, x| {

@@ -2,8 +2,8 @@
 
 use crate::load::Model;
 use ft_graph::{
-    Builder, Mesh, Value,
-    ops::{LogitMoments, TokenLogProbs},
+    Builder, Mesh, Shape, Value,
+    ops::{LinearCrossEntropy, LinearDivergence, LogitMoments, TokenLogProbs},
 };
 use ft_models::nn::Pass;
 
@@ -51,6 +51,37 @@ impl ForwardPass<'_> {
         let hidden = decoder.hidden(g, &self.pass);
         let labels = head_pass.per_token(g, labels);
         (decoder.head).log_probs_and_moments(g, &head_pass, hidden, labels, temperature)
+    }
+
+    /// Each row's log-probability and entropy at this temperature. Unlike that of
+    /// [`Self::at_temperature`], the entropy has a gradient, which costs another sweep of the head.
+    pub fn with_entropy(self, g: &mut Builder, labels: &str, temperature: f64) -> [Value; 2] {
+        let (decoder, head_pass) = (&self.model.decoder, self.pass.ending());
+        let hidden = decoder.hidden(g, &self.pass);
+        let labels = head_pass.per_token(g, labels);
+        let (tokens, _) =
+            (decoder.head).log_probs_and_moments(g, &head_pass, hidden, labels, temperature);
+
+        // The entropy is `log V - KL(p ‖ uniform)`, and a head of zeros gives the uniform distribution.
+        let (rows, vocabulary) = (self.rows(), decoder.config.vocab_size);
+        let head = (decoder.head).as_matmul(g, &head_pass, hidden);
+        let op = LinearDivergence {
+            beta: 1.0,
+            temperature: temperature as f32,
+            soft_caps: [head.soft_cap, None],
+            vocabulary,
+        };
+        let ignored = g.constant(labels, LinearCrossEntropy::IGNORED.into());
+        let has_target = g.less(labels, ignored);
+        let mask = g.to_f32(has_target);
+        let column = g.reshape(mask, &[rows, 1]);
+        let [no_hidden, no_weight] =
+            [rows, vocabulary].map(|rows| g.fill(Shape::new(head_pass.dtype, [rows, 16]), 0.0));
+        let inputs = [head.hidden, head.weight, column, no_hidden, no_weight];
+        let divergence = g.apply_all(op, &inputs)[0];
+        let divergence = g.reshape(divergence, &[rows]);
+        let most = g.scale(mask, (vocabulary as f64).ln());
+        [tokens.log_prob, g.sub(most, divergence)]
     }
 
     /// Appends a model with a score head to the graph, and returns each row's f32 scores.

@@ -18,7 +18,7 @@ use super::{
     expr::Formula,
     forward::ForwardPass,
     log_probs::{CompletionLogProbs, IS_AT_REFERENCE, log_ratio},
-    metrics::ExampleSums,
+    metrics::{ExampleSums, MetricSums},
     objective::{Fed, Objective, ReferenceBatch, TargetToken, UsesReference, batch_rows},
     sequences::{row_feed, sequence_feeds},
     sft::Sft,
@@ -117,6 +117,21 @@ impl Objective for Kto {
         let mut metrics = completions::metrics(examples);
         metrics.push((KL, Column::Own.per_example(&Vec::from_iter(examples))));
         metrics
+    }
+
+    /// TRL takes the margin of batches that have both labels, and held-out rows are often sorted by
+    /// label. If few rows are in such batches, the margin is that of the whole split.
+    fn split_metrics(&self, split: &MetricSums) -> Vec<(&'static str, f64)> {
+        let names = ["rewards/chosen", "rewards/rejected", "rewards/margins"];
+        let [with_chosen, with_rejected, with_both] =
+            names.map(|name| split.batch_metrics.get(name).map_or(0, |it| it.1));
+        let (means, rows) = (split.means(), with_chosen + with_rejected - with_both);
+        match names.map(|name| means.get(name)) {
+            [Some(chosen), Some(rejected), _] if 4 * with_both < rows => {
+                vec![(names[2], chosen - rejected)]
+            }
+            _ => Vec::new(),
+        }
     }
 
     fn uses_reference(&self) -> Option<&dyn UsesReference> {

@@ -1,18 +1,26 @@
 //! What a run optimises. Each loss is one file that implements [`Objective`].
 
+mod advantages;
 mod classify;
 mod completions;
+mod distillation;
 mod dpo;
 mod dpo_batch;
 mod dpo_loss;
 mod expr;
 mod forward;
+mod grpo;
+mod grpo_entropy;
+mod grpo_loss;
+mod hidden_states;
 mod kto;
 mod log_probs;
 mod metrics;
 mod objective;
+mod policy_gradient;
 mod predictions;
 mod reward;
+mod rloo;
 mod rollouts;
 mod scores;
 mod sequences;
@@ -22,6 +30,7 @@ mod token_scores;
 use std::sync::Arc;
 
 pub use forward::ForwardPass;
+pub use hidden_states::HiddenStates;
 pub use metrics::{BatchSizes, ExampleSums, MetricSums, TOKEN_ACCURACY, count_targets};
 pub use objective::{Objective, ReferenceBatch, StepWork, TargetToken, batch_rows};
 pub use predictions::{predicted_labels, targets};
@@ -44,6 +53,8 @@ pub(crate) fn from_settings(settings: &Settings, model: &Model) -> Arc<dyn Objec
     match settings.trainer {
         TrainerKind::Dpo => Arc::new(dpo::Dpo::new(settings)),
         TrainerKind::Kto => Arc::new(kto::Kto::new(settings)),
+        TrainerKind::Grpo => Arc::new(grpo::Grpo::new(settings)),
+        TrainerKind::Rloo => Arc::new(rloo::Rloo::new(settings)),
         TrainerKind::Reward => Arc::new(reward::Reward {
             center_rewards_coefficient: settings.center_rewards_coefficient.unwrap_or(0.0),
         }),
@@ -54,7 +65,8 @@ pub(crate) fn from_settings(settings: &Settings, model: &Model) -> Arc<dyn Objec
             num_labels: model.decoder.config.num_labels.unwrap_or_default(),
             label_smoothing: settings.label_smoothing_factor,
         }),
-        TrainerKind::Sft | TrainerKind::Grpo | TrainerKind::Rloo | TrainerKind::Distillation => {
+        TrainerKind::Distillation => Arc::new(distillation::Distillation::new(settings, model)),
+        TrainerKind::Sft => {
             Arc::new(Sft {
                 label_smoothing: settings.label_smoothing_factor as f32,
             })

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::{
     forward::ForwardPass,
-    metrics::{BatchSizes, ExampleSums, MetricSums},
-    rollouts::{Assessment, ForwardPasses, GenerationBatch, PolicyState, RolloutStep},
+    metrics::{BatchSizes, ExampleSums, MetricSums, count_targets},
+    rollouts::{Assessment, ForwardPasses, GenerationBatch, PolicyState, Rollout, RolloutStep},
 };
 use ft_data::Example;
 use ft_graph::{Builder, Feeds, Value};
@@ -55,8 +55,8 @@ pub trait Objective: DynEq + Send + Sync {
         Vec::new()
     }
 
-    /// Metrics of the table's examples over a whole held-out split.
-    fn split_metrics(&self, _: &[ExampleSums]) -> Vec<(&'static str, f64)> {
+    /// Metrics of a whole held-out split. They replace any of its batches' that have the same names.
+    fn split_metrics(&self, _: &MetricSums) -> Vec<(&'static str, f64)> {
         Vec::new()
     }
 
@@ -99,6 +99,30 @@ pub struct StepWork {
     pub known_loss: f64,
     /// The divisor of the summed loss, for all ranks' completions.
     pub normalizer: usize,
+}
+
+impl StepWork {
+    /// The work of a step that has no completions yet.
+    pub fn new(objective: Arc<dyn Objective>, normalizer: usize) -> Self {
+        Self {
+            objective,
+            trained: Vec::new(),
+            measured: Vec::new(),
+            known: Vec::new(),
+            known_loss: 0.0,
+            normalizer,
+        }
+    }
+
+    /// Adds a completion. `known` is its row of the table, if that is known when it has no gradient.
+    pub fn add(&mut self, rollout: &Rollout, has_gradient: bool, known: Option<Vec<f32>>) {
+        let example = rollout.unlabelled();
+        match known {
+            _ if has_gradient && count_targets(&example) > 0 => self.trained.push(example),
+            Some(sums) => self.known.push(ExampleSums::of(&example, sums)),
+            None => self.measured.push(example),
+        }
+    }
 }
 
 /// An objective that is fed results of forward-only passes over each batch. The reference model's

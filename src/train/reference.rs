@@ -1,4 +1,4 @@
-//! Sets up the reference model of DPO and KTO, while the engine still has the starting weights.
+//! Sets up the reference model, while the engine still has the starting weights.
 
 use std::time::Instant;
 
