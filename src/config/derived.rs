@@ -3,7 +3,9 @@
 use anyhow::{Context, Result};
 use regex::Regex;
 
-use super::{Interval, KtoLoss, Metric, RematPolicy, SaveStrategy, Settings, TrainerKind};
+use super::{
+    BestMetric, Interval, KtoLoss, Metric, RematPolicy, SaveStrategy, Settings, TrainerKind,
+};
 use ft_data::{DataTask, TaskOptions};
 use ft_models::optim::Schedule;
 
@@ -120,7 +122,7 @@ impl Settings {
         use Metric::{ExactMatch, MacroF1, VqaAccuracy};
         self.trainer == TrainerKind::Sft
             && matches!(
-                self.metric_for_best_model,
+                self.metric_for_best_model.as_ref().map(BestMetric::kind),
                 Some(ExactMatch | MacroF1 | VqaAccuracy)
             )
     }
@@ -136,12 +138,14 @@ impl Settings {
     }
 
     /// The metric that ranks evaluations and whether more is better, if anything needs a ranking.
-    pub fn ranking(&self) -> Option<(Metric, bool)> {
+    pub fn ranking(&self) -> Option<(BestMetric, bool)> {
         let is_needed = self.load_best_model_at_end
             || self.early_stopping_patience.is_some()
             || self.save_strategy == SaveStrategy::Best;
-        let metric = (self.metric_for_best_model).or(is_needed.then_some(Metric::Loss))?;
-        Some((metric, self.greater_is_better.unwrap_or(metric.rises())))
+        let default = is_needed.then(|| BestMetric::Own(Metric::of(self.trainer)[0]));
+        let metric = self.metric_for_best_model.clone().or(default)?;
+        let rises = self.greater_is_better.unwrap_or(metric.kind().rises());
+        Some((metric, rises))
     }
 
     /// Whether to write TensorBoard events.
@@ -184,13 +188,16 @@ impl Settings {
                 TrainerKind::Kto => DataTask::Unpaired,
                 TrainerKind::Reward => DataTask::Ranking,
                 TrainerKind::Classify => DataTask::Classification,
-                TrainerKind::Grpo | TrainerKind::Rloo | TrainerKind::Distillation => DataTask::LanguageModeling,
+                TrainerKind::Grpo | TrainerKind::Rloo | TrainerKind::Distillation => {
+                    DataTask::Prompts
+                }
             },
             task_options: TaskOptions {
                 kl_batch_size: (self.kto_loss() == Some(KtoLoss::Kto))
                     .then(|| self.device_batch_size()),
                 problem_type: self.problem_type,
                 pad_token: self.pad_token.clone(),
+                system_prompt: self.system_prompt.clone(),
             },
             seed: self.seed,
             train_batch_size: match self.trainer.samples() {

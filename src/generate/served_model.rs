@@ -5,7 +5,10 @@ use std::sync::OnceLock;
 use anyhow::Result;
 
 use super::{prompting::trained_format, request::Request};
-use crate::{checkpoint::PromptFormat, config::Settings};
+use crate::{
+    checkpoint::{PromptFormat, RunFolder},
+    config::Settings,
+};
 use ft_data::Tokenizer;
 use ft_hub::ModelFiles;
 use ft_models::DecoderConfig;
@@ -33,6 +36,12 @@ impl ServedModel {
         let prompt_format = match settings.data.chat_template_path {
             Some(_) => PromptFormat::default_for(&tokenizer).into(),
             None => OnceLock::new(),
+        };
+        // A run's chats keep the template variables that they were sampled with.
+        let run = RunFolder::holding(&settings.model_name_or_path);
+        let tokenizer = match run.and_then(|run| RunFolder::settings_of(&run).ok()) {
+            Some(run) => tokenizer.with_chat_variables(&run.chat_template_kwargs.0),
+            None => tokenizer,
         };
         Self {
             name: settings.model_name_or_path.clone(),

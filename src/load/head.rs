@@ -113,5 +113,6 @@ pub fn tokenizer(
     if let Some(head) = stored_head(files)? {
         tokenizer = tokenizer.for_score_head(head.fixed_labels(), head.pad_token_id);
     }
+    let tokenizer = tokenizer.with_chat_variables(&settings.chat_template_kwargs.0);
     Ok((tokenizer, additions))
 }

@@ -11,6 +11,7 @@ use crate::generate::ServedModel;
 use ft_config::BadConfig;
 use ft_data::source::Row;
 use ft_data::{ColumnSources, PromptRules, Prompter, RowSamples, TextPrompt};
+use ft_hub::ModelFiles;
 
 /// The settings that say how the rows of `--input` are read.
 pub(crate) const DATA_KEYS: &[&str] = &[
@@ -52,6 +53,7 @@ impl Prompting {
             let makes = |target: &str| mappings.iter().any(|it| it.contains_key(target));
             self.rules.may_be_plain =
                 !(trained.data.assistant_only_loss || makes("instruction") || makes("messages"));
+            self.rules.reads_questions = trained.trainer.samples();
             let is_scored = trained.trainer.has_score_head();
             if makes("text") && !names_columns && input.is_some() && !is_scored {
                 log::warn!(
@@ -98,6 +100,24 @@ impl Prompting {
         }
         self.rules.mappings = mappings;
         Ok(())
+    }
+
+    /// Takes the `system_prompt` of the run that trained the model on chats, unless one is given.
+    pub fn follow_system_prompt(&mut self, settings: &Settings) {
+        let name = &settings.model_name_or_path;
+        let trained = self.run_settings(settings).ok().flatten();
+        let is_chat = || {
+            let format = ModelFiles::open(name, None).and_then(|it| PromptFormat::recorded(&it));
+            matches!(format, Ok(Some(PromptFormat::Chat)))
+        };
+        if self.rules.system.is_none()
+            && let Some(system) = trained
+                .and_then(|it| it.system_prompt)
+                .filter(|_| is_chat())
+        {
+            log::info!("Using the run's system_prompt (see --system)");
+            self.rules.system = Some(system);
+        }
     }
 
     /// The settings of the run that trained the model, unless there is none or `--raw` ignores it.

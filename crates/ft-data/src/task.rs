@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::{Map, Value};
 
 use ft_config::value::choice;
 
@@ -55,8 +54,6 @@ pub struct TaskOptions {
     /// The token that pooling passes over. Unset, [`Tokenizer::pad_id`](crate::Tokenizer::pad_id)
     /// chooses it.
     pub pad_token: Option<String>,
-    /// Variables for the chat template of every prompt. A row's own take precedence.
-    pub chat_template_kwargs: Map<String, Value>,
     /// A system message for every prompt that has none.
     pub system_prompt: Option<String>,
 }

@@ -18,6 +18,7 @@ mod pairs;
 mod pixels;
 mod processors;
 mod prompts;
+mod rollout_prompts;
 mod splits;
 mod template_sweep;
 
@@ -117,9 +118,6 @@ pub fn config(settings: &str) -> Result<DataConfig> {
                 config.task = task.or((value == "grpo").then_some(Prompts)).unwrap();
             }
             "system_prompt" => config.task_options.system_prompt = SettingValue::parse(&value)?,
-            "chat_template_kwargs" => {
-                config.task_options.chat_template_kwargs = serde_json::from_value(value)?
-            }
             "kl_batch_size" => config.task_options.kl_batch_size = SettingValue::parse(&value)?,
             "problem_type" => config.task_options.problem_type = SettingValue::parse(&value)?,
             "pad_token" => config.task_options.pad_token = SettingValue::parse(&value)?,

@@ -112,6 +112,7 @@ impl Args {
                 ..PromptRules::default()
             },
         };
+        prompting.follow_system_prompt(&settings);
         if is_scored || self.input.is_some() || !task.choices.is_empty() {
             let given = Vec::from_iter(words.iter().filter_map(|word| Settings::key_of(word)));
             let recorded = scored.as_ref().map_or(Ok(None), ScoreInput::recorded);

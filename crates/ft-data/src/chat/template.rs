@@ -39,6 +39,15 @@ impl Templates {
         })
     }
 
+    /// Gives the templates `variables`, which a conversation's own override.
+    pub fn set_variables(&mut self, variables: &Map<String, serde_json::Value>) {
+        for template in std::iter::once(&mut self.default).chain(&mut self.tool_use) {
+            for (name, value) in variables {
+                template.environment.add_global(name.clone(), Serde(value));
+            }
+        }
+    }
+
     pub fn for_conversation(&self, conversation: &Conversation) -> &ChatTemplate {
         match (&conversation.tools, &self.tool_use) {
             (Some(_), Some(template)) => template,
@@ -108,6 +117,13 @@ impl ChatTemplate {
         Ok(self.traits.markers.resolve(text, &mut []))
     }
 
+    /// Renders `conversation` as it is, with no generation prompt.
+    pub fn transcript(&self, conversation: Conversation) -> Result<RenderedChat> {
+        let chat = self.open(conversation)?;
+        let text = chat.render(chat.messages.len(), false)?;
+        Ok(self.traits.markers.resolve(text, &mut []))
+    }
+
     /// Like [`Self::prompt`], but a reply that ends `conversation` is left open for the model to
     /// continue, as with transformers' `continue_final_message`.
     pub fn continuation(&self, mut conversation: Conversation) -> Result<RenderedChat> {
@@ -163,10 +179,12 @@ impl ChatTemplate {
         }
 
         let mut variables = conversation.variables;
-        variables.entry("documents").or_insert(().into());
-        variables
-            .entry("tools")
-            .or_insert(conversation.tools.into());
+        let is_global = |name| self.environment.globals().any(|(key, _)| key == name);
+        for (name, own) in [("documents", None), ("tools", conversation.tools)] {
+            if own.is_some() || !is_global(name) {
+                variables.entry(name).or_insert(own.into());
+            }
+        }
         let variables = variables.into_iter().map(|(name, mut value)| {
             traits.markers.escape_all(&mut value);
             (name.into(), Serde(&value).into())

@@ -14,7 +14,7 @@ use super::mapping::ColumnMapping;
 use super::reader::{ALPACA_INSTRUCTION, ALPACA_RESPONSE, alpaca, tokens};
 use super::record::Record;
 use super::row_format::RowFormat;
-use super::task_format::ANSWER_PAIRS;
+use super::task_format::{ANSWER_PAIRS, PROMPT_COLUMNS, QUESTION_COLUMNS};
 use super::{ignored_columns, image_column, pairs};
 use crate::chat::{role_of, turn};
 use crate::image::ImageSource;
@@ -77,6 +77,8 @@ pub struct PromptRules {
     pub may_be_plain: bool,
     /// The rows' columns that are read only by a mapping that names them.
     pub left_out: Vec<String>,
+    /// Whether the model was trained on sampled completions, where a bare question is a prompt too.
+    pub reads_questions: bool,
 }
 
 impl PromptRules {
@@ -116,6 +118,7 @@ pub struct PromptReader {
     system: Option<String>,
     may_be_plain: bool,
     left_out: Vec<String>,
+    reads_questions: bool,
     /// The text before a reply, if the rows are chats that are already rendered.
     reply_marker: Option<String>,
     image_columns: Vec<String>,
@@ -153,6 +156,7 @@ impl PromptReader {
             system: rules.system.clone(),
             may_be_plain: rules.may_be_plain,
             left_out: rules.left_out.clone(),
+            reads_questions: rules.reads_questions,
             reply_marker: None,
             image_columns: Vec::new(),
             reads_images,
@@ -282,7 +286,28 @@ impl PromptReader {
         if !is_made("prompt") {
             self.move_prompt_out_of_answers(fields);
         }
+        if self.reads_questions {
+            self.move_question_to_prompt(fields);
+        }
         Ok(())
+    }
+
+    /// Makes a bare question the row's `prompt`, in the form that it had when it was sampled from.
+    fn move_question_to_prompt(&self, fields: &mut Fields) -> Option<()> {
+        let mut names = PROMPT_COLUMNS.into_iter();
+        let name = names.find(|name| get(fields, name).is_some_and(cell::is_filled))?;
+        let has_images = (image_column::NAMES.iter()).any(|name| get(fields, name).is_some());
+        if QUESTION_COLUMNS.contains(&name) && !(has_images && name == "question") {
+            let key = columns::find(fields, name).ok()??.clone();
+            let end = if self.text_prompt == TextPrompt::UserTurn {
+                ""
+            } else {
+                "\n"
+            };
+            let question = cell::text(fields[&key].take()).ok()?;
+            fields.insert("prompt".into(), (question + end).into());
+        }
+        Some(())
     }
 
     /// Gives a preference pair the `prompt` that its answers start with, if training would read that.

@@ -11,7 +11,7 @@ use super::mapped_row::MappedRow;
 use super::mapping::ColumnMapping;
 use super::reader::alpaca;
 use super::record::Record;
-use super::task_format::PROMPT_COLUMNS;
+use super::task_format::{PROMPT_COLUMNS, QUESTION_COLUMNS};
 use crate::chat::{Conversation, role_of, text_of, turn};
 use crate::image::ImageSource;
 use crate::row::{Fields, Row, cell, columns};
@@ -126,9 +126,6 @@ impl<'t> RolloutReader<'t> {
             RolloutPrompt::Text(text) => text.as_str().into(),
             RolloutPrompt::Chat(chat) => {
                 images = image_column::all_in_chat(chat, images)?;
-                for (name, value) in &self.options.chat_template_kwargs {
-                    chat.variables.entry(name).or_insert(value.clone());
-                }
                 chat.messages.clone().into()
             }
         };
@@ -282,7 +279,7 @@ impl<'t> RolloutReader<'t> {
 
     /// A warning if the row has a bare question, and what it is about is `left` in another column.
     fn unread_context(&self, left: &Fields, prompt: &Value) -> Option<String> {
-        let is_bare = ["instruction", "question", "problem"].contains(&self.column)
+        let is_bare = (self.column == "instruction" || QUESTION_COLUMNS.contains(&self.column))
             && self.mapping.only_renames();
         let (name, cell) = left.iter().find(|(name, cell)| {
             is_bare && cell::is_among(&CONTEXT_COLUMNS, name) && cell::is_filled(cell)

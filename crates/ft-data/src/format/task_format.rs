@@ -23,6 +23,9 @@ pub const PROMPT_COLUMNS: [&str; 8] = [
     "prefix",
 ];
 
+/// Those of [`PROMPT_COLUMNS`] that hold a bare question, which becomes a user's message.
+pub const QUESTION_COLUMNS: [&str; 2] = ["question", "problem"];
+
 const TOKEN_PAIRS: [[&str; 2]; 2] = [
     ["chosen_ids", "rejected_ids"],
     ["chosen_input_ids", "rejected_input_ids"],

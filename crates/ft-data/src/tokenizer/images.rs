@@ -61,6 +61,17 @@ impl Tokenizer {
         self.rendered_ids(conversation, ChatTemplate::continuation)
     }
 
+    /// The ids of a whole chat, as a reward model reads it. The template also gets `variables`.
+    pub fn transcript_ids(
+        &self,
+        messages: Vec<Value>,
+        variables: serde_json::Map<String, Value>,
+    ) -> Result<Vec<u32>> {
+        let mut conversation = Conversation::new(messages)?;
+        conversation.variables = variables;
+        self.rendered_ids(conversation, ChatTemplate::transcript)
+    }
+
     fn rendered_ids(
         &self,
         conversation: Conversation,

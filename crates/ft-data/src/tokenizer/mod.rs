@@ -226,6 +226,15 @@ impl Tokenizer {
         }
     }
 
+    /// Renders every chat with these template variables, such as `enable_thinking`, unless the chat
+    /// has its own values for them.
+    pub fn with_chat_variables(mut self, variables: &Map<String, Value>) -> Self {
+        if let Some(Ok(templates)) = &mut self.templates {
+            templates.set_variables(variables);
+        }
+        self
+    }
+
     /// The labels given to [`Self::for_score_head`].
     pub fn saved_labels(&self) -> Option<&LabelMap> {
         self.saved_labels.as_ref()
