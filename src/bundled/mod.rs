@@ -25,6 +25,8 @@ pub fn builtin_dataset(name: &str, split: &str) -> Option<&'static str> {
         ("replies", "test") => include_str!("../../datasets/replies/test.jsonl"),
         ("tickets", "train") => include_str!("../../datasets/tickets/train.jsonl"),
         ("tickets", "test") => include_str!("../../datasets/tickets/test.jsonl"),
+        ("sums", "train") => include_str!("../../datasets/sums/train.jsonl"),
+        ("sums", "test") => include_str!("../../datasets/sums/test.jsonl"),
         ("shapes", "train") => &shapes::TRAIN,
         ("shapes", "test") => &shapes::TEST,
         ("sentences", "train") => &sentences::TRAIN,
