@@ -13,15 +13,15 @@ use super::{
 use crate::{
     config::RematPolicy,
     load::Model,
-    objectives::{ForwardPass, Objective},
+    objectives::{ForwardPass, HiddenStates, Objective},
 };
 use ft_graph::{
     Builder, CollectiveKind, Graph, Mesh, Node, Primitive, Shape, Value,
     ops::{EmbeddingLookup, Sample},
     passes::{
-        StepPosition, Variable, differentiate, fuse, fuse_cross_entropy, gather_context,
-        gather_weights, offload, recompute, recompute_nested, reduce_gradients, shard,
-        unroll_prefixes,
+        StepPosition, Variable, differentiate, drop_repeated_forward, fuse, fuse_cross_entropy,
+        gather_context, gather_weights, offload, recompute, recompute_nested, reduce_gradients,
+        shard, unroll_prefixes,
     },
 };
 use ft_models::{
@@ -77,6 +77,8 @@ pub enum Task {
         objective: Arc<dyn Objective>,
         adapter: bool,
     },
+    /// Returns the results of [`HiddenStates`], by the model's teacher with this index.
+    Teacher(usize),
     /// Returns every token's logits.
     Logits,
     /// Runs the layers over the KV cache, of which the tokens attend to `keys` rows, and writes to
@@ -132,6 +134,15 @@ impl Task {
 
 /// The program that every rank of the model's mesh runs.
 pub fn graph(model: &Model, task: &Task, pass: &Pass, fsdp: FsdpWeights) -> Result<Graph> {
+    if let &Task::Teacher(index) = task {
+        let (teacher, task) = (
+            &model.teachers[index],
+            Task::Evaluate(Arc::new(HiddenStates)),
+        );
+        let mut graph = graph(&teacher.model, &task, pass, fsdp)?;
+        teacher.rename(&mut graph.state);
+        return Ok(graph);
+    }
     let (mesh, parameters) = (model.mesh, model.decoder.parameters.iter());
     // Quantising a trainable weight for each decode step would cost more than it saves.
     let formatted = parameters.filter(|it| !it.trainable || task.has_loss());
@@ -189,6 +200,7 @@ pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Resul
             );
             sums
         }
+        Task::Teacher(_) => unreachable!("a teacher's program is made from the teacher's model"),
         Task::Logits => {
             let hidden = decoder.hidden(&mut g, pass);
             vec![decoder.head.logits(&mut g, pass, hidden)]
@@ -204,10 +216,9 @@ pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Resul
         &Task::Sample(shape) => sample(&mut g, model, pass, shape),
     };
 
-    let weights: HashMap<_, _> = decoder
-        .parameters
-        .iter()
-        .map(|it| (it.name.clone(), it.sharding(mesh)))
+    let own = decoder.parameters.iter().map(|it| (it.name.clone(), it));
+    let weights: HashMap<_, _> = (own.chain(model.teacher_parameters()))
+        .map(|(name, it)| (name, it.sharding(mesh)))
         .collect();
     let caches = pass.kv_cache.into_iter();
     let caches: HashMap<_, _> =
@@ -233,7 +244,7 @@ pub fn dense_graph(mesh: Mesh, model: &Model, task: &Task, pass: &Pass) -> Resul
         return fuse(sum_outputs_over_context(forward)?);
     };
 
-    let graph = with_gradients(model, pass, position, forward)?;
+    let graph = drop_repeated_forward(with_gradients(model, pass, position, forward)?)?;
     let graph = fuse(sum_outputs_over_context(graph)?)?;
     let graph = match remat {
         RematPolicy::Nested => recompute_nested(graph)?,

@@ -25,11 +25,12 @@ pub enum FsdpWeights {
     Kept,
 }
 
-/// The tensors of the model's parameters by name, of which those that `is_stale` picks are gathered anew.
+/// The tensors of the parameters of the model and of its teachers by name, of which those that
+/// `is_stale` picks are gathered anew.
 pub fn weights(
     model: &Model,
     fsdp: FsdpWeights,
-    is_stale: impl Fn(&Parameter) -> bool,
+    is_stale: impl Fn(&Parameter) -> bool + Copy,
 ) -> BTreeMap<String, ShardedWeight> {
     let mut weights = BTreeMap::new();
     for parameter in &model.decoder.parameters {
@@ -51,6 +52,10 @@ pub fn weights(
             };
             weights.insert(tensor.name, weight);
         }
+    }
+    for teacher in &model.teachers {
+        let own = self::weights(&teacher.model, fsdp, is_stale).into_iter();
+        weights.extend(own.map(|(name, it)| (teacher.own_name(&name), it)));
     }
     weights
 }

@@ -99,6 +99,7 @@ impl CpuModel {
             mesh: Default::default(),
             buckets: ft_runtime::backend::Buckets::FINE,
             precision: Precision::dense(DType::F32, DType::F32),
+            teachers: Vec::new(),
         };
         Self { model, parameters }
     }

@@ -7,8 +7,9 @@ use super::{
     head::HeadChoice,
     memory::MemoryBudget,
     method::{Precision, choose_decay, frozen_parts, method},
-    model::{Model, Purpose},
+    model::{Model, Purpose, Teacher},
     quantization::Quantization,
+    teachers::{TeacherFiles, check_ids},
     vocabulary::{Vocabulary, keep_frozen_tables, model_config, model_limits},
     weights::StoredModel,
 };
@@ -43,6 +44,7 @@ pub struct Loader<'a> {
     buckets: Buckets,
     vocabulary: Vocabulary<'a>,
     head: HeadChoice,
+    teachers: Vec<(&'a TeacherFiles, Loader<'a>)>,
     pub config: DecoderConfig,
 }
 
@@ -67,14 +69,20 @@ impl<'a> Loader<'a> {
         backend: &dyn Backend,
     ) -> Result<Self> {
         let loader = Self::without_memory_check(mesh, settings, files, purpose, backend)?;
+        loader.checked_to_fit(backend)
+    }
+
+    /// Refuses a model whose weights, with those of its teachers, cannot fit in memory.
+    pub fn checked_to_fit(self, backend: &dyn Backend) -> Result<Self> {
         // The data is not read yet, so check the cheapest case, in which no vision weights train.
-        MemoryBudget::new(settings)?.check_fits(
-            settings,
-            &loader.clone().with_images(false, 0).model()?,
-            purpose,
+        let model = self.clone().with_images(false, 0).model()?;
+        (MemoryBudget::new(self.settings)?).check_fits(
+            self.settings,
+            &model,
+            self.purpose,
             backend,
         )?;
-        Ok(loader)
+        Ok(self)
     }
 
     /// As [`on`](Self::on), but accepts a model that does not fit, so that `ft plan` can report it.
@@ -105,8 +113,66 @@ impl<'a> Loader<'a> {
             buckets: (backend.accelerator()).map_or(Buckets::FINE, |device| device.buckets),
             vocabulary: Vocabulary::of(&config),
             head,
+            teachers: Vec::new(),
             config,
         })
+    }
+
+    /// Gives the model these teachers, which load and are sharded with it.
+    pub fn with_teachers(
+        mut self,
+        teachers: &'a [TeacherFiles],
+        backend: &dyn Backend,
+    ) -> Result<Self> {
+        for teacher in teachers {
+            let (settings, files) = (&teacher.settings, &teacher.files);
+            let open = || {
+                let loader = Self::without_memory_check(
+                    self.mesh,
+                    settings,
+                    files,
+                    Purpose::Generation,
+                    backend,
+                )?;
+                ensure!(
+                    loader.head.stored.is_none(),
+                    "it has a score head, and a teacher must be a language model"
+                );
+                Ok(loader)
+            };
+            self.teachers.push((teacher, teacher.blame(open())?));
+        }
+        Ok(self)
+    }
+
+    /// Refuses a teacher that cannot read this tokenizer's tokens or these splits of data.
+    pub fn check_teachers(&self, tokenizer: &Tokenizer, splits: &[&Dataset]) -> Result<()> {
+        let teachers = self.teachers.iter().map(|it| it.0);
+        let student = (&self.config, tokenizer);
+        (teachers.clone()).try_for_each(|it| it.check(self.settings, student, splits))?;
+        check_ids(teachers, splits)
+    }
+
+    /// Adds to `model` each teacher that `load` declares, and returns what else `load` gave.
+    fn add_teachers<T>(
+        &self,
+        model: &mut Model,
+        load: impl Fn(Self) -> Result<(Model, T)>,
+    ) -> Result<Vec<T>> {
+        let add = |(index, (files, loader)): (usize, &(&TeacherFiles, Self))| {
+            let loader = loader.clone().with_images(false, model.most_image_tokens);
+            let (mut own, rest) = files.blame(load(loader))?;
+            // An adapter is declared as trainable even where it only runs.
+            (own.decoder.parameters.iter_mut()).for_each(|it| it.trainable = false);
+            model.teachers.push(Teacher {
+                name: files.settings.model_name_or_path.clone(),
+                ids: files.ids.clone(),
+                index,
+                model: own,
+            });
+            Ok(rest)
+        };
+        self.teachers.iter().enumerate().map(add).collect()
     }
 
     /// Fits the model to its data. Without images, a tower and its projector do not train.
@@ -179,7 +245,9 @@ impl<'a> Loader<'a> {
 
     /// Declares the model from its config alone, with no weight file opened.
     pub fn model(&self) -> Result<Model> {
-        self.model_for(None)
+        let mut model = self.model_for(None)?;
+        self.add_teachers(&mut model, |loader| Ok((loader.model()?, ())))?;
+        Ok(model)
     }
 
     fn model_for(&self, base: Option<&Weights>) -> Result<Model> {
@@ -232,6 +300,7 @@ impl<'a> Loader<'a> {
             most_image_tokens,
             mesh: self.mesh,
             buckets: self.buckets,
+            teachers: Vec::new(),
         };
         (self.quantization.apply(&mut model, self.purpose, base)).map_err(BadConfig::mark)?;
         Ok(model)
@@ -239,9 +308,22 @@ impl<'a> Loader<'a> {
 
     /// Downloads the weight files if need be, and checks that they match the model's parameters.
     pub fn open(mut self) -> Result<(Model, StoredModel)> {
+        let (mut model, mut stored) = self.open_alone()?;
+        stored.teachers = self.add_teachers(&mut model, |loader| {
+            let files = loader.files;
+            let (teacher, stored) = loader.open()?;
+            Ok(match self.purpose {
+                Purpose::Training => (teacher, stored.hashing(files)),
+                Purpose::Generation => (teacher, stored),
+            })
+        })?;
+        Ok((model, stored))
+    }
+
+    /// As [`Self::open`], without the teachers.
+    fn open_alone(&mut self) -> Result<(Model, StoredModel)> {
         if self.files.is_fresh() {
-            let (base, adapter) = (None, None);
-            return Ok((self.model()?, StoredModel { base, adapter }));
+            return Ok((self.model_for(None)?, StoredModel::default()));
         }
         // The weight files overrule the config on tying, dtype and the pooling head.
         let mut base = self.files.weights()?;
@@ -281,7 +363,11 @@ impl<'a> Loader<'a> {
             _ => None,
         };
         let base = Some(base);
-        let stored = StoredModel { base, adapter };
+        let stored = StoredModel {
+            base,
+            adapter,
+            teachers: Vec::new(),
+        };
         stored.check(self.files, &model, self.vocabulary.stored_size)?;
         if let (Some(adapter), Purpose::Training) = (&stored.adapter, self.purpose) {
             keep_frozen_tables(&mut model, adapter);

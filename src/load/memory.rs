@@ -64,7 +64,8 @@ impl Memory {
                 .iter()
                 .chain(teachers)
                 .map(held)
-                .sum(),
+                .sum::<usize>()
+                + budget.reward_model,
             gradients: trained().map(held).sum(),
             optimizer: optimizer_step(settings).state_bytes(trained(), model.mesh),
             activations: 0,
@@ -153,6 +154,8 @@ pub struct MemoryBudget {
     images: usize,
     /// The number of held-out examples, which is the most that a run answers at once.
     pub held_out: usize,
+    /// The bytes that a reward model takes on each device.
+    reward_model: usize,
 }
 
 /// The most memory that one device may use.
@@ -174,7 +177,15 @@ impl MemoryBudget {
             vocabulary: 0,
             images: 0,
             held_out: usize::MAX,
+            reward_model: 0,
         })
+    }
+
+    pub fn with_reward_model(self, reward_model: usize) -> Self {
+        Self {
+            reward_model,
+            ..self
+        }
     }
 
     /// Divides the host's free memory among this many ranks.

@@ -22,10 +22,13 @@ use ft_models::{
 use ft_runtime::{backend::Native, comm::World};
 
 /// The weight files of a base model and of any adapter on it, opened but not yet read.
+#[derive(Default)]
 pub struct StoredModel {
     /// `None` for a model that is trained from scratch.
     pub(super) base: Option<Weights>,
     pub(super) adapter: Option<Weights>,
+    /// The files of each of the model's teachers.
+    pub(super) teachers: Vec<Self>,
 }
 
 impl StoredModel {
@@ -48,14 +51,24 @@ impl StoredModel {
         self.load_shards(model, seed, 0)
     }
 
-    /// Reads one rank's shard of every parameter, and initialises those that no file has.
+    /// Reads one rank's shard of every parameter, the teachers' included, and initialises those that
+    /// no file has.
     pub fn load_shards(
         &self,
         model: &Model,
         seed: u64,
         rank: usize,
     ) -> Result<Vec<(String, Tensor)>> {
-        self.load_selected(model, seed, rank, |_| true)
+        let mut shards = self.load_selected(model, seed, rank, |_| true)?;
+        for (teacher, stored) in model.teachers.iter().zip(&self.teachers) {
+            let own = (stored.load_shards(&teacher.model, seed, rank))
+                .with_context(|| format!("cannot load the teacher `{}`", teacher.name))?;
+            shards.extend(
+                own.into_iter()
+                    .map(|(name, it)| (teacher.own_name(&name), it)),
+            );
+        }
+        Ok(shards)
     }
 
     /// As [`load_shards`](Self::load_shards), but leaves out what is identical in a `loaded` model
@@ -220,6 +233,7 @@ impl StoredModel {
         Self {
             base: (self.base).map(|base| if is_local { base.hashing() } else { base }),
             adapter: self.adapter.map(Weights::hashing),
+            ..self
         }
     }
 
@@ -230,7 +244,13 @@ impl StoredModel {
             let hashed = weights.as_ref().filter(|weights| weights.is_hashing());
             hashed.map(|it| whole_hash(it, model, world)).transpose()
         };
+        let mut teachers = Vec::new();
+        for (teacher, stored) in model.teachers.iter().zip(&self.teachers) {
+            let own = stored.hashes(&teacher.model, world)?;
+            teachers.extend(own.base.into_iter().chain(own.adapter));
+        }
         Ok(WeightHashes {
+            teachers: Some(teachers.join(" and ")).filter(|it| !it.is_empty()),
             base: hash(&self.base)?,
             adapter: hash(&self.adapter)?,
         })

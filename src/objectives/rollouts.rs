@@ -1,6 +1,9 @@
 //! The records that an objective is given about the model's own completions.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
+use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::metrics::BatchSizes;
@@ -103,6 +106,14 @@ pub trait ForwardPasses {
         temperature: f64,
         examples: &[Example],
     ) -> Result<Vec<TokenScores>>;
+
+    /// The final hidden states of the teacher with this index, by the id of each of this rank's
+    /// `examples`, with a row for each target.
+    fn teacher_states(
+        &mut self,
+        index: usize,
+        examples: &[Example],
+    ) -> Result<HashMap<u64, Tensor>>;
 
     /// Sums figures about each rank's examples over the ranks, counting each example once.
     fn sum_over_ranks(&self, own: &[f64]) -> Result<Vec<f64>>;

@@ -162,6 +162,7 @@ impl Case {
             precision: Precision::dense(self.dtype, self.dtype),
             mesh,
             buckets: Buckets::FINE,
+            teachers: Vec::new(),
         }
     }
 
