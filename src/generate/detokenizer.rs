@@ -55,12 +55,12 @@ mod tests {
         let mut detokenizer = Detokenizer::new(stop.iter().map(|&it| it.into()).collect());
         let (ids, mut pieces) = (tokenizer.encode(text).unwrap(), Vec::new());
         for (index, &token) in ids.iter().enumerate() {
-            let (logprob, top) = (0.0, Vec::new());
             let mut part = Completion {
                 tokens: vec![TokenLogprob {
                     token,
-                    logprob,
-                    top,
+                    logprob: 0.0,
+                    entropy: 0.0,
+                    top: Vec::new(),
                 }],
                 finish: (index + 1 == ids.len()).then_some(FinishReason::Length),
                 ..Completion::default()

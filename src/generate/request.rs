@@ -30,6 +30,9 @@ pub struct RequestId(pub u64);
 pub struct TokenLogprob {
     pub token: u32,
     pub logprob: f32,
+    /// The entropy of the distribution in its place, at the temperature that it was drawn with, and
+    /// before any penalty or filter.
+    pub entropy: f32,
     /// The `top_logprobs` likeliest tokens in its place, likeliest first.
     pub top: Vec<(u32, f32)>,
 }
@@ -50,6 +53,8 @@ pub struct Completion {
     pub text: String,
     /// The new tokens, without the stop token.
     pub tokens: Vec<TokenLogprob>,
+    /// The stop token, if one ended the answer.
+    pub stop_token: Option<TokenLogprob>,
     /// The prompt's `scored` tokens.
     pub prompt_logprobs: Vec<TokenLogprob>,
     /// The number of the prompt's tokens that were found in the KV cache.
@@ -68,6 +73,7 @@ impl Completion {
         self.tokens.extend(part.tokens);
         self.prompt_logprobs.extend(part.prompt_logprobs);
         self.cached_tokens += part.cached_tokens;
+        self.stop_token = part.stop_token;
         self.finish = part.finish;
     }
 }

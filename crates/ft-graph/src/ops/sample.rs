@@ -8,8 +8,9 @@ use super::{
 use crate::graph::{Builder, Operator, Primitive, Reduce, Shape, Unary, Value};
 
 /// `(logits, settings, keys, targets, entries, amounts)`: chooses a token from each row of logits.
-/// Returns the tokens, their log-probabilities and each row's log-sum-exp. The last two are of the
-/// unmodified logits over all columns, and are not finite if any logit is NaN.
+/// Returns the tokens, their log-probabilities, and each row's log-sum-exp and entropy. The last three
+/// are of the unmodified logits over all columns, and are not finite if any logit is NaN. Only the
+/// entropy is taken at the row's temperature, or at one if that is zero.
 ///
 /// 1. `entries` lists distinct `row * columns + token` in ascending order, padded with
 ///    [`Sample::NONE`]. With its row `[penalty, bias]` of `amounts`, such a logit `x` becomes
@@ -67,6 +68,20 @@ impl Settings {
     fn log_weights(&self, g: &mut Builder<impl Operator>, gaps: Value) -> Value {
         let negated = g.scale(self.temperature, -1.0);
         g.div(gaps, negated)
+    }
+
+    /// The entropy of each row's softmax at its temperature.
+    fn entropy(&self, g: &mut Builder<impl Operator>, logits: Value) -> Value {
+        let peak = g.reduce(Reduce::Max, logits, 1);
+        let gaps = g.sub(peak, logits);
+        let log_weights = self.log_weights(g, gaps);
+        let weights = g.unary(Unary::Exp, log_weights);
+        let (terms, is_zero) = (g.mul(weights, log_weights), is(g, weights, 0.0));
+        // A logit of minus infinity would give a NaN.
+        let terms = g.masked_fill(terms, is_zero, 0.0);
+        let [total, sum] = [weights, terms].map(|it| g.reduce(Reduce::Sum, it, 1));
+        let (log_total, mean) = (g.unary(Unary::Log, total), g.div(sum, total));
+        g.sub(log_total, mean)
     }
 }
 
@@ -179,7 +194,9 @@ impl Sample {
         let chosen = g.primitive(Primitive::Gather, &[table, picks]);
         let lse = log_sum_exp(g, logits, 1);
         let logprobs = g.sub(chosen, lse);
-        vec![tokens, g.flatten(logprobs), g.flatten(lse)]
+        let entropy = settings.entropy(g, logits);
+        let figures = [logprobs, lse, entropy].map(|it| g.flatten(it));
+        [&[tokens][..], &figures].concat()
     }
 
     fn gumbel_noise(self, g: &mut Builder<impl Operator>, keys: Value) -> Value {
@@ -259,7 +276,7 @@ impl<O: Operator> Definition<O> for Sample {
             "a u32 cannot index {logits}"
         );
         let per_row = Shape::new(DType::F32, [rows]);
-        Ok(vec![keys.clone(), per_row.clone(), per_row])
+        Ok([vec![keys.clone()], vec![per_row; 3]].concat())
     }
 
     fn decompose(&self, g: &mut Builder<O>, inputs: &[Value]) -> Vec<Value> {

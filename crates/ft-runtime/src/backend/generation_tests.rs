@@ -82,6 +82,7 @@ struct Distribution {
     settings: [f32; 4],
     penalty: f32,
     probabilities: Vec<f64>,
+    entropy: f32,
 }
 
 #[test]
@@ -95,6 +96,7 @@ fn tokens_are_drawn_from_the_distributions_of_transformers() -> Result<()> {
         let inputs = draws(ROWS, &fixture.logits, case.settings, penalties)?;
         for backend in &mut backends {
             let outputs = sample(&mut **backend, vocabulary, &inputs)?;
+            assert!((outputs[3].to_vec1::<f32>()?[0] - case.entropy).abs() < 1e-5);
             let mut counts = vec![0.0; vocabulary];
             let logprobs = outputs[1].to_vec1::<f32>()?;
             for (token, logprob) in outputs[0].to_vec1::<u32>()?.into_iter().zip(logprobs) {
@@ -173,6 +175,7 @@ fn a_nan_gives_a_valid_token_and_no_finite_log_probability(
             assert!(outputs[0].to_vec1::<u32>()?[0] < 2);
             assert!(!outputs[1].to_vec1::<f32>()?[0].is_finite());
             assert!(!outputs[2].to_vec1::<f32>()?[0].is_finite());
+            assert!(!outputs[3].to_vec1::<f32>()?[0].is_finite());
         }
     }
     Ok(())

@@ -31,11 +31,12 @@ pub fn sample(op: Sample) -> Kernel {
             entries: x[4].elements(),
             amounts: x[5].elements(),
         };
-        let [tokens, logprobs, log_sum_exp] = first(y);
+        let [tokens, logprobs, log_sum_exp, entropies] = first(y);
         for (row, sampled) in sample::sample(op, &inputs).into_iter().enumerate() {
             tokens.elements()[row] = sampled.token;
             logprobs.elements()[row] = sampled.logprob;
             log_sum_exp.elements()[row] = sampled.log_sum_exp;
+            entropies.elements()[row] = sampled.entropy;
         }
     })
 }

@@ -27,6 +27,7 @@ pub struct SampledToken {
     pub token: u32,
     pub logprob: f32,
     pub log_sum_exp: f32,
+    pub entropy: f32,
 }
 
 pub fn sample(op: Sample, inputs: &SampleInputs) -> Vec<SampledToken> {
@@ -42,11 +43,11 @@ fn sample_row<S: Simd>(simd: S, op: Sample, inputs: &SampleInputs, row: usize) -
     let (usable, padding) = logits.split_at(op.vocabulary);
     let peak = largest(simd, usable);
     let max = peak.max(largest(simd, padding));
-    let mut total = splat(simd, 0.0);
-    for at in starts(logits.len()) {
-        total += exp(load_logits(simd, logits, at) - max);
+    let (log_total, mut entropy) = log_total_and_entropy(simd, logits, max, 1.0);
+    let (log_sum_exp, temperature) = (max + log_total, inputs.settings[row][0]);
+    if temperature != 0.0 && temperature != 1.0 {
+        (_, entropy) = log_total_and_entropy(simd, logits, max, temperature);
     }
-    let log_sum_exp = max + total.reduce_sum().ln();
 
     let mut token = inputs.targets[row] as usize;
     if inputs.targets[row] == Sample::NONE {
@@ -56,7 +57,7 @@ fn sample_row<S: Simd>(simd: S, op: Sample, inputs: &SampleInputs, row: usize) -
             None => (usable, peak),
         };
         token = first_equal(simd, logits, peak);
-        if inputs.settings[row][0] != 0.0 && log_sum_exp.is_finite() && peak.is_finite() {
+        if temperature != 0.0 && log_sum_exp.is_finite() && peak.is_finite() {
             token = draw(simd, logits, token, inputs.settings[row], inputs.keys[row]);
         }
     }
@@ -64,7 +65,28 @@ fn sample_row<S: Simd>(simd: S, op: Sample, inputs: &SampleInputs, row: usize) -
         token: token as u32,
         logprob: logits[token] - log_sum_exp,
         log_sum_exp,
+        entropy,
     }
+}
+
+/// The logarithm of a row's total weight at a temperature, and the entropy of its softmax.
+#[inline(always)]
+fn log_total_and_entropy<S: Simd>(
+    simd: S,
+    logits: &[f32],
+    max: f32,
+    temperature: f32,
+) -> (f32, f32) {
+    let (mut total, mut sum) = (splat(simd, 0.0), splat(simd, 0.0));
+    for at in starts(logits.len()) {
+        let log_weights = (load_logits(simd, logits, at) - max) * temperature.recip();
+        let weights = exp(log_weights);
+        total += weights;
+        // The padding's weight of zero must not meet an infinity.
+        sum = weights.mul_add(log_weights.max(splat(simd, f32::MIN)), sum);
+    }
+    let total = total.reduce_sum();
+    (total.ln(), total.ln() - sum.reduce_sum() / total)
 }
 
 /// Loads the vector at offset `at`, padded with minus infinity past the row's end.

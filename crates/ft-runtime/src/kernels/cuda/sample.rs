@@ -9,9 +9,9 @@ use super::{
 use ft_graph::ops::Sample;
 
 /// Appends the op, given its inputs and its outputs in order.
-pub fn sample(steps: &mut Steps, op: Sample, inputs: [View; 6], outputs: [View; 3]) {
+pub fn sample(steps: &mut Steps, op: Sample, inputs: [View; 6], outputs: [View; 4]) {
     let [logits, settings, keys, targets, entries, amounts] = inputs;
-    let [tokens, logprobs, lse] = outputs.map(pointer);
+    let [tokens, logprobs, lse, entropies] = outputs.map(pointer);
     let scratch = steps.scratch(DType::F32, logits.rows, op.vocabulary);
     let arguments = arguments![
         logits,
@@ -23,6 +23,7 @@ pub fn sample(steps: &mut Steps, op: Sample, inputs: [View; 6], outputs: [View; 
         tokens,
         logprobs,
         lse,
+        entropies,
         pointer(scratch),
         logits.columns,
         op.vocabulary,

@@ -10,7 +10,7 @@ struct Sample {
     View logits, settings, amounts;
     const unsigned *keys, *targets, *entries;
     unsigned* tokens;
-    float *logprobs, *lse;
+    float *logprobs, *lse, *entropies;
     // A row of `vocabulary` numbers for each row of logits.
     float* scratch;
     int columns, vocabulary, entry_count;
@@ -105,10 +105,20 @@ KERNEL(sample, Sample, 1024, 1) {
     float peak = minus_infinity(), total = 0;
     for (int column = threadIdx.x; column < a.columns; column += blockDim.x) peak = fmaxf(peak, logits[column]);
     peak = block_reduce(peak, Max());
-    for (int column = threadIdx.x; column < a.columns; column += blockDim.x) total += expf(logits[column] - peak);
+    float temperature = a.settings.get(blockIdx.x, 0), tempered = 0, sum = 0;
+    float inverse = temperature == 0 ? 1.f : 1.f / temperature;
+    for (int column = threadIdx.x; column < a.columns; column += blockDim.x) {
+        float shifted = logits[column] - peak, weight = expf(shifted * inverse);
+        total += expf(shifted);
+        tempered += weight;
+        if (weight > 0) sum += weight * shifted * inverse;
+    }
     float lse = peak + logf(block_reduce(total, Sum()));
+    tempered = block_reduce(tempered, Sum());
+    sum = block_reduce(sum, Sum());
     if (threadIdx.x > 0) return;
     a.tokens[blockIdx.x] = token;
     a.logprobs[blockIdx.x] = logits[token] - lse;
     a.lse[blockIdx.x] = lse;
+    a.entropies[blockIdx.x] = logf(tempered) - sum / tempered;
 }
