@@ -166,6 +166,14 @@ impl BatchShape {
         };
         Self::new(tokens, image_tokens)
     }
+
+    /// The bucket for a pass of generation.
+    pub fn bucket_for_decoding(self, model: &Model) -> Self {
+        match self.image_tokens {
+            0 => Self::new(model.buckets.round_decoding(self.tokens), 0),
+            _ => self.bucket_without_targets(model),
+        }
+    }
 }
 
 /// Rounds `count` up to `whole` times a power of two, or to a point between two such numbers that cuts

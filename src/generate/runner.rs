@@ -90,7 +90,7 @@ impl PassRunner<'_> {
         keys: usize,
     ) -> Result<(Program, Feeds)> {
         let (model, cpu) = (self.engine.served(self.model), &Device::Cpu);
-        let shape = shape.bucket_without_targets(model);
+        let shape = shape.bucket_for_decoding(model);
         let mut feeds = packed.finish(&model.decoder, shape, key_rows.len())?;
         // The padding is one more sequence, all of whose keys are the scratch row.
         key_rows.resize(table_length(keys + shape.tokens), SCRATCH_ROW);
@@ -133,7 +133,7 @@ impl PassRunner<'_> {
         let [most, entries, wants_logits] = all_reduce_max(engine, sampler::sizes(rows))?;
         let model = engine.served(self.model);
         let columns = model.decoder.config.vocab_size;
-        let length = model.buckets.round(most);
+        let length = model.buckets.round_decoding(most);
         let shape = SampleShape {
             hidden_rows: self.hidden_rows,
             entries: table_length(entries),

@@ -99,6 +99,15 @@ impl Buckets {
             false => rows.next_multiple_of((power / 2 / self.per_doubling).max(self.multiple)),
         }
     }
+
+    /// As [`Self::round`], for a pass of generation. On a CPU, a batch that shrinks as its sequences end
+    /// would otherwise spend a quarter of its time on padding.
+    pub fn round_decoding(self, rows: usize) -> usize {
+        match self {
+            Self::FINE if (4..64).contains(&rows) => rows.next_multiple_of(4),
+            _ => self.round(rows),
+        }
+    }
 }
 
 /// Compiles and runs graphs on one kind of hardware, and holds their state tensors by name.

@@ -12,8 +12,6 @@ pub mod attention;
 pub mod blockwise;
 pub mod causal_conv;
 pub mod clamp;
-#[cfg(target_arch = "x86_64")]
-mod dots;
 pub mod elementwise;
 pub mod embedding;
 mod float;

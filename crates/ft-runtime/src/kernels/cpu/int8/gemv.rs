@@ -6,13 +6,11 @@ use std::{arch::x86_64::*, ops::Range};
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::{
+    dots::{STRIP, multiply_strip},
     engine::{Instructions, Int8Engine},
     operand::{Codes, PANEL, QuantizedRows, RowSums},
 };
-use crate::kernels::cpu::{
-    dots::{DotProduct, STRIP, multiply_strip},
-    scratch::Scratch,
-};
+use crate::kernels::cpu::scratch::Scratch;
 
 pub fn suits(engine: Int8Engine, rows: usize, right: Codes) -> bool {
     // With more rows than these, packing the weight costs less than summing each dot product's lanes.
@@ -52,28 +50,6 @@ fn in_strips(left: &QuantizedRows, rows: Range<usize>, right: Codes, sums: &mut 
             sums[row * PANEL + first..][..STRIP].copy_from_slice(&cast::<_, [i32; STRIP]>(found))
         };
         // SAFETY: this function enables the instructions.
-        unsafe { multiply_strip::<Vnni>(rows.len(), x, &strip, write) };
-    }
-}
-
-struct Vnni;
-
-impl DotProduct for Vnni {
-    #[inline(always)]
-    unsafe fn multiply_add(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
-        // SAFETY: the caller guarantees the instructions.
-        unsafe {
-            _mm512_dpbusd_epi32(
-                sums,
-                _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN)),
-                x,
-            )
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn add(a: __m512i, b: __m512i) -> __m512i {
-        // SAFETY: the caller guarantees the instruction.
-        unsafe { _mm512_add_epi32(a, b) }
+        unsafe { multiply_strip(rows.len(), x, &strip, write) };
     }
 }

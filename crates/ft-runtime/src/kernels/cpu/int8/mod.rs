@@ -4,6 +4,8 @@
 //! at a time, and each finished row of int32 sums is scaled, rotated back and added to the result
 //! while it is still in cache. The sums are exact, so every engine and thread count gives the same bits.
 
+#[cfg(target_arch = "x86_64")]
+mod dots;
 mod engine;
 #[cfg(target_arch = "x86_64")]
 mod gemv;
@@ -91,7 +93,7 @@ pub fn matmul(
         map(tasks, |(rows, first, mut out)| {
             #[cfg(target_arch = "x86_64")]
             if gemv::suits(engine, x.rows(), weight.codes) {
-                super::dots::prefetch_start(weight.codes.address(first));
+                dots::prefetch_start(weight.codes.address(first));
             }
             for panel in blocks(first..first + out.columns(), PANEL) {
                 let (start, mut out) = (rows.start, out.take_columns(panel.len()));

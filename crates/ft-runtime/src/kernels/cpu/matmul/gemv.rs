@@ -1,5 +1,6 @@
 //! Matmuls of a few rows with a weight, as in decoding. They are bound by memory bandwidth, so the weight
-//! is read once, in place, without packing.
+//! is read once, in place, without packing. This kernel is for CPUs without bf16 instructions, and for
+//! weights that must be computed.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -19,9 +20,6 @@ use crate::kernels::cpu::{
 pub const FEW_ROWS: usize = 32;
 /// Up to this many rows, the weight is converted to f32 again for each row instead of being buffered.
 const VERY_FEW_ROWS: usize = 4;
-/// Up to this many rows, dot products in bf16 beat a packed tile, which has sixteen lanes to fill.
-#[cfg(target_arch = "x86_64")]
-const FEW_BF16_ROWS: usize = 12;
 /// How many rows of the weight are read at once, so that their independent sums hide the latency of an FMA.
 const STREAMS: usize = 4;
 /// With more than `VERY_FEW_ROWS`, a register tile multiplies `TILE_ROWS` input rows by `TILE_STREAMS` rows
@@ -39,26 +37,12 @@ pub fn suits<'a, R: RightOperand<'a>>(
     // The register tiles compute in f32, so a bf16 engine takes over at fewer rows.
     let most_rows = match engine {
         MatmulEngine::Gemm(Float::F32) => FEW_ROWS,
-        #[cfg(target_arch = "x86_64")]
-        MatmulEngine::Avx512Bf16(_) if terms.iter().all(|&term| bf16_weight(term).is_some()) => {
-            FEW_BF16_ROWS
-        }
         _ => VERY_FEW_ROWS,
     };
     out.rows() <= most_rows && terms.iter().all(along_rows)
 }
 
-/// A term's weight as it is stored, if both its operands are bf16 with rows of whole cache lines.
-#[cfg(target_arch = "x86_64")]
-fn bf16_weight<'a>((left, right): (Matrix, impl RightOperand<'a>)) -> Option<Matrix<'a>> {
-    let weight = right.in_place()?.t();
-    let is_whole = left.columns().is_multiple_of(super::strips::LINE);
-    (is_whole && [left.float(), weight.float()] == [Float::Bf16; 2]).then_some(weight)
-}
-
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn multiply<'a>(
-    engine: MatmulEngine,
     terms: &[(Matrix, impl RightOperand<'a>)],
     scale: f32,
     out: MatrixMut,
@@ -66,13 +50,6 @@ pub fn multiply<'a>(
 ) {
     let mut sum = Scratch::<f32>::zeros(out.rows(), out.columns());
     for &(left, right) in terms {
-        #[cfg(target_arch = "x86_64")]
-        if let MatmulEngine::Amx(cpu, _) | MatmulEngine::Avx512Bf16(cpu) = engine
-            && let Some(weight) = bf16_weight((left, right))
-        {
-            cpu.add_dots(left, weight, scale, sum.view_mut());
-            continue;
-        }
         let mut x = padded(left.rows(), left.columns());
         let unpadded = x.view_mut().take_columns(left.columns());
         write_serial(left, unpadded, Write::Replace);

@@ -33,10 +33,6 @@ use super::{
 };
 use gemv::FEW_ROWS;
 
-/// Up to this many rows, transposing the result costs less than packing the weight.
-#[cfg(target_arch = "x86_64")]
-const SWAPPED_ROWS: usize = 96;
-
 /// Writes `scale` times the sum of `left @ right` over the terms, using all threads.
 pub fn matmul(
     engine: MatmulEngine,
@@ -93,36 +89,40 @@ pub fn in_tiles<'a>(
                 )
             })
             .collect();
+        #[cfg(target_arch = "x86_64")]
+        if let Some((cpu, terms)) = for_decoding(engine, &terms, &out) {
+            return cpu.decode(&terms, scale, out, mode);
+        }
         if gemv::suits(engine, &terms, &out) {
-            gemv::multiply(engine, &terms, scale, out, mode);
-        } else if let Some(swapped) = swapped(engine, &terms, &out) {
-            matmul_serial(engine, &swapped, scale, out.t(), mode, None);
+            gemv::multiply(&terms, scale, out, mode);
         } else {
             matmul_serial(engine, &terms, scale, out, mode, None);
         }
     });
 }
 
-/// The terms of the result's transpose, if that is faster to compute. For a batch of decoding sequences it
-/// is: the few rows of activations are packed, and the weight is read in place as it streams from memory.
-fn swapped<'a>(
+/// If the bf16 kernel for decoding suits a matmul, each term's activations and its weight as it is stored.
+#[cfg(target_arch = "x86_64")]
+fn for_decoding<'a>(
     engine: MatmulEngine,
     terms: &[(Matrix<'a>, impl RightOperand<'a>)],
     out: &MatrixMut,
-) -> Option<Vec<(Matrix<'a>, Matrix<'a>)>> {
-    let suits = match engine {
-        #[cfg(target_arch = "x86_64")]
-        MatmulEngine::Avx512Bf16(_) => out.rows() <= SWAPPED_ROWS && !out.view().is_transposed(),
-        _ => false,
+) -> Option<(avx512::Supported, Vec<(Matrix<'a>, Matrix<'a>)>)> {
+    // With more rows than these, packing the weight is as fast.
+    let (cpu, most_rows) = match engine {
+        MatmulEngine::Avx512Bf16(cpu) => (cpu, 96),
+        MatmulEngine::Amx(cpu, _) => (cpu, 4),
+        MatmulEngine::Gemm(_) => return None,
     };
-    if !suits {
+    if out.rows() > most_rows || out.view().is_transposed() {
         return None;
     }
-    (terms.iter().map(|&(left, right)| {
-        let weight = right.in_place().filter(|it| it.is_transposed())?;
-        Some((weight.t(), left.t()))
-    }))
-    .collect()
+    let terms = terms.iter().map(|&(left, right)| {
+        let weight = right.in_place().filter(|it| it.is_transposed())?.t();
+        // An outer product would fill an eighth of each step.
+        (!left.is_transposed() && left.columns() > 1).then_some((left, weight))
+    });
+    Some((cpu, terms.collect::<Option<_>>()?))
 }
 
 fn threads_for<R>(terms: &[(Matrix, R)], out: &MatrixMut) -> usize {

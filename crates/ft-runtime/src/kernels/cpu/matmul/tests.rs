@@ -6,7 +6,7 @@ use super::*;
 use crate::kernels::cpu::int8::{self, Int8Engine, Int8Weight};
 use ft_graph::random;
 
-const ROWS: [usize; 12] = [1, 2, 3, 4, 5, 7, 12, 13, 32, 33, 96, 97];
+const ROWS: [usize; 13] = [1, 2, 3, 4, 5, 7, 12, 13, 26, 32, 33, 96, 97];
 
 /// Integers from -8 to 7, whose products and sums are never rounded.
 fn integers(key: u32, count: usize) -> Vec<f32> {

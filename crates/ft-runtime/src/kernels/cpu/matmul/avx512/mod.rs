@@ -5,7 +5,7 @@
 //! cache line. Pairs of the left operand are broadcast straight from memory.
 #![allow(unsafe_code)]
 
-mod gemv;
+mod decode;
 mod output;
 mod pack;
 mod tile;
@@ -72,11 +72,16 @@ impl Supported {
         }
     }
 
-    /// Adds `scale * x @ weightᵀ` to `sum`, for bf16 operands whose rows are whole cache lines.
-    pub(super) fn add_dots(self, x: Matrix, weight: Matrix, scale: f32, sum: MatrixMut) {
-        assert!(x.columns() == weight.columns() && x.columns().is_multiple_of(LINE));
+    /// Writes `scale` times the sum of `x @ weightᵀ`, for row-major matrices, reading each weight in place.
+    pub(super) fn decode(
+        self,
+        terms: &[(Matrix, Matrix)],
+        scale: f32,
+        out: MatrixMut,
+        mode: Write,
+    ) {
         // SAFETY: a `Supported` exists only if the CPU has AVX-512 BF16, BW and VL.
-        unsafe { gemv::add(x, weight, scale, sum) }
+        unsafe { decode::multiply(terms, scale, out, mode) }
     }
 
     pub(super) fn multiply(

@@ -1,6 +1,6 @@
 //! Packs and transposes operands for the AVX-512 and AMX kernels, rounding f32 to bf16 on the way.
 //!
-//! Everything here is inlined into the two entry points, which enable the AVX-512 target features.
+//! Everything here is inlined into the entry points, which enable the AVX-512 target features.
 
 use std::{arch::x86_64::*, marker::PhantomData, mem::transmute};
 
@@ -39,6 +39,18 @@ pub fn transpose(matrix: Matrix, mut out: MatrixMut) {
     );
     // SAFETY: `out` was just checked to have room for every square of the transpose.
     with_element!(matrix.float(), T => unsafe { PaddedRows::<T>::new(matrix, LINE).transpose(out) });
+}
+
+/// The 32 elements of a row-major matrix from this one on as bf16, with zeros out of bounds.
+#[inline]
+#[target_feature(enable = "avx512bf16,avx512bw,avx512vl")]
+pub fn line(matrix: Matrix, row: usize, column: usize) -> __m512i {
+    assert!(column < matrix.columns());
+    with_element!(matrix.float(), T => {
+        let rows = PaddedRows::<T>::new(matrix, STRIP);
+        // SAFETY: the mask is the column's, and this function enables the target features.
+        unsafe { rows.load(row, column, rows.present(column)) }
+    })
 }
 
 /// A destination buffer, addressed by row and cache line.

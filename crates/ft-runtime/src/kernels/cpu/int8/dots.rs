@@ -1,10 +1,10 @@
-//! The AVX-512 loop that bf16 and int8 matmuls share at decoding's sizes. They are bound by memory bandwidth,
+//! The AVX-512 VNNI loop of int8 matmuls at decoding's sizes. They are bound by memory bandwidth,
 //! so the weight is read once, in place, and each result is a dot product along one of its stored rows.
 #![allow(unsafe_code)]
 
 use std::{arch::x86_64::*, mem::transmute};
 
-use super::{lanes::prefetch_to_l2, parallel::blocks};
+use crate::kernels::cpu::{lanes::prefetch_to_l2, parallel::blocks};
 
 /// The number of the weight's stored rows that are multiplied together, one for each lane of a result.
 pub const STRIP: usize = 16;
@@ -15,16 +15,6 @@ const AHEAD: usize = 16 << 10;
 
 /// The bytes of one vector.
 pub type Line = [u8; 64];
-
-/// The arithmetic of a dot product, on vectors of 32-bit sums.
-pub trait DotProduct {
-    /// # Safety
-    /// The CPU must have the instruction.
-    unsafe fn multiply_add(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i;
-    /// # Safety
-    /// The CPU must have AVX-512.
-    unsafe fn add(a: __m512i, b: __m512i) -> __m512i;
-}
 
 /// Prefetches the start of a thread's share of a weight, which no earlier strip has prefetched.
 pub fn prefetch_start<T>(share: *const T) {
@@ -37,9 +27,9 @@ pub fn prefetch_start<T>(share: *const T) {
 /// are equally long. The next strip is taken to follow it in memory.
 ///
 /// # Safety
-/// The caller must enable AVX-512 and the instructions of `D`.
+/// The caller must enable AVX-512 and VNNI.
 #[inline(always)]
-pub unsafe fn multiply_strip<'a, D: DotProduct>(
+pub unsafe fn multiply_strip<'a>(
     rows: usize,
     x: impl Fn(usize) -> &'a [Line],
     strip: &[&[Line]; STRIP],
@@ -60,10 +50,10 @@ pub unsafe fn multiply_strip<'a, D: DotProduct>(
         // SAFETY: the caller upholds this function's safety contract.
         ahead = unsafe {
             match tile.len() {
-                1 => multiply_tiles::<D, 1>(x, strip, (ahead, pace), write),
-                2 => multiply_tiles::<D, 2>(x, strip, (ahead, pace), write),
-                3 => multiply_tiles::<D, 3>(x, strip, (ahead, pace), write),
-                _ => multiply_tiles::<D, TILE>(x, strip, (ahead, pace), write),
+                1 => multiply_tiles::<1>(x, strip, (ahead, pace), write),
+                2 => multiply_tiles::<2>(x, strip, (ahead, pace), write),
+                3 => multiply_tiles::<3>(x, strip, (ahead, pace), write),
+                _ => multiply_tiles::<TILE>(x, strip, (ahead, pace), write),
             }
         };
     }
@@ -75,7 +65,7 @@ pub unsafe fn multiply_strip<'a, D: DotProduct>(
 /// # Safety
 /// As for [`multiply_strip`].
 #[inline(always)]
-unsafe fn multiply_tiles<'a, D: DotProduct, const R: usize>(
+unsafe fn multiply_tiles<'a, const R: usize>(
     x: impl Fn(usize) -> &'a [Line],
     strip: &[&[Line]; STRIP],
     (mut ahead, pace): (*const Line, usize),
@@ -99,16 +89,18 @@ unsafe fn multiply_tiles<'a, D: DotProduct, const R: usize>(
                     for (sums, row) in tile.iter_mut().zip(rows) {
                         let [weights, x] =
                             transmute::<[Line; 2], [__m512i; 2]>([lines[at], row[at]]);
-                        sums[column] = D::multiply_add(sums[column], weights, x);
+                        // The instruction takes its first operand as unsigned.
+                        let offset = _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN));
+                        sums[column] = _mm512_dpbusd_epi32(sums[column], offset, x);
                     }
                 }
             }
             for (quarters, sums) in quarters.iter_mut().zip(tile) {
-                quarters[quarter] = sum_fours::<D>(sums);
+                quarters[quarter] = sum_fours(sums);
             }
         }
         for (row, quarters) in quarters.into_iter().enumerate() {
-            write(row, sum_fours::<D>(quarters));
+            write(row, sum_fours(quarters));
         }
     }
     ahead
@@ -119,14 +111,14 @@ unsafe fn multiply_tiles<'a, D: DotProduct, const R: usize>(
 /// # Safety
 /// The CPU must have AVX-512.
 #[inline(always)]
-unsafe fn sum_fours<D: DotProduct>(mut vectors: [__m512i; 4]) -> __m512i {
+unsafe fn sum_fours(mut vectors: [__m512i; 4]) -> __m512i {
     // SAFETY: the caller upholds this function's safety contract.
     unsafe {
         let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
         let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
         for pair in [0, 1, 0] {
             let (a, b) = (vectors[2 * pair], vectors[2 * pair + 1]);
-            vectors[pair] = D::add(
+            vectors[pair] = _mm512_add_epi32(
                 _mm512_permutex2var_epi32(a, even, b),
                 _mm512_permutex2var_epi32(a, odd, b),
             );
