@@ -26,6 +26,11 @@ def after_warm_up(rows: list[dict[str, Any]]) -> tuple[float, float, float]:
     return tokens / sum(row["step_time"] for row in timed), loss, norm
 
 
+def completion_length(rows: list[dict[str, Any]]) -> float:
+    """The mean tokens in a completion after the warm-up, which is zero for a trainer that does not sample."""
+    return statistics.mean(row.get("completions/mean_length", 0) for row in rows[WARM_UP_STEPS:])
+
+
 def markdown(rows: list[list[str]]) -> str:
     """A table whose first row is its heading, with columns aligned for a terminal."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -32,6 +32,7 @@ MEMORY_LIMITS_GIB = {"gemma2b-lora": 6, "smol-full": 3.3}
 # The speed-up over TRL in DPO and KTO, by precision, and the saving in memory.
 PREFERENCE_SPEED = {"bf16": 4, "f32": 2}
 PREFERENCE_MEMORY = 2
+GRPO_SPEED = {"bf16": 5, "f32": 3}
 
 START_LIMITS_SECONDS = {"smol-lora": 2, "gemma3-lora": 2, "smol-full": 2}
 GENERATION = 2

@@ -107,6 +107,17 @@ def preferences(workload: Workload, args: Namespace) -> Iterator[Figure]:
     yield Figure("memory", "GiB", ours.peak_gib, TRL, theirs.peak_gib, goals.PREFERENCE_MEMORY)
 
 
+def rollouts(workload: Workload, args: Namespace) -> Iterator[Figure]:
+    ours, theirs = (time_trainer(workload, side, args) for side in ["ft", "trl"])
+    settings = workload.settings
+    completions = settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"]
+    # The trainers draw different completions, so their steps' times cannot be compared directly.
+    speeds = [completions * side.completion_length / side.step_seconds for side in [ours, theirs]]
+    note = f"{ours.completion_length:.0f} and {theirs.completion_length:.0f} tokens a completion"
+    yield Figure("whole steps", "tokens/s", speeds[0], TRL, speeds[1], goals.GRPO_SPEED[args.precision], note)
+    yield Figure("memory", "GiB", ours.peak_gib, TRL, theirs.peak_gib)
+
+
 def evaluation(workload: Workload, args: Namespace) -> Iterator[Figure]:
     rows = args.steps * workload.settings["per_device_train_batch_size"]
     with prepared(workload, args) as config:

@@ -1,6 +1,6 @@
 """The Python side of train.py, which starts it afresh for each job.
 
-    peers.py trl CONFIG [KIND]  train with TRL's trainer for sft, dpo or kto
+    peers.py trl CONFIG [KIND]  train with TRL's trainer for sft, dpo, kto or grpo
     peers.py torch CONFIG       train with a bare, compiled PyTorch loop
     peers.py layers CONFIG      train with that loop, compiled layer by layer
     peers.py model NAME FOLDER  write a model with random weights
@@ -11,6 +11,7 @@ Each trainer writes metrics.jsonl in the config's output_dir, under ft's names.
 import functools
 import itertools
 import json
+import pkgutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -55,12 +56,12 @@ class StepLog:
         self.path = Path(output, "metrics.jsonl")
         self.last = time.perf_counter()
 
-    def write(self, loss: float, grad_norm: float, num_tokens: int) -> None:
+    def write(self, loss: float, grad_norm: float, num_tokens: int, **others: float) -> None:
         now = time.perf_counter()
         row = {"loss": loss, "grad_norm": grad_norm, "num_tokens": num_tokens, "step_time": now - self.last}
         self.last = now
         with self.path.open("a") as file:
-            file.write(json.dumps(row) + "\n")
+            file.write(json.dumps(row | others) + "\n")
 
 
 class LogSteps(TrainerCallback):
@@ -69,7 +70,8 @@ class LogSteps(TrainerCallback):
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "loss" in logs:
-            self.steps.write(logs["loss"], logs["grad_norm"], logs["num_tokens"])
+            lengths = {name: value for name, value in logs.items() if name.startswith("completions/")}
+            self.steps.write(logs["loss"], logs["grad_norm"], logs["num_tokens"], **lengths)
 
 
 def train_trl(path: str, kind: str = "sft") -> None:
@@ -77,26 +79,30 @@ def train_trl(path: str, kind: str = "sft") -> None:
     import trl
     from datasets import load_dataset
     from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
+    from trl.scripts.grpo import GRPOScriptArguments
 
     config_class, trainer_class = (getattr(trl, kind.upper() + part) for part in ["Config", "Trainer"])
-    parser = TrlParser((ScriptArguments, config_class, ModelConfig))
+    script_class = GRPOScriptArguments if kind == "grpo" else ScriptArguments
+    parser = TrlParser((script_class, config_class, ModelConfig))
     script, training, model = parser.parse_args_and_config(["--config", path, "--use_cpu", "true"])
+    options: dict[str, Any] = {}
+    if kind == "grpo":
+        options["reward_funcs"] = [pkgutil.resolve_name(name) for name in script.reward_funcs]
     training.model_init_kwargs = {"dtype": model.dtype}
     if quantization := get_quantization_config(model):
         training.model_init_kwargs |= {"quantization_config": quantization, "device_map": "cpu"}
-    collator = None
     if has_vision_tower(AutoConfig.from_pretrained(model.model_name_or_path)):
         # TRL has no collator for PaliGemma.
         processor = AutoProcessor.from_pretrained(model.model_name_or_path)
-        collator = functools.partial(paligemma.collate, processor, script.dataset_name)
+        options["data_collator"] = functools.partial(paligemma.collate, processor, script.dataset_name)
         training.remove_unused_columns = False
     trainer_class(
         model.model_name_or_path,
         args=training,
-        data_collator=collator,
         train_dataset=load_dataset(script.dataset_name, split="train", cache_dir=training.output_dir),
         peft_config=get_peft_config(model),
         callbacks=[LogSteps()],
+        **options,
     ).train()
 
 

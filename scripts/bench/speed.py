@@ -13,7 +13,7 @@ import jobs
 import processes
 from goals import Figure, MissingProgram
 from train import REPOSITORY, build_ft, model_folder, parse, positive
-from workloads import PREFERENCES, SMOL_LORA, VARIATIONS, WORKLOADS, Workload
+from workloads import PREFERENCES, ROLLOUTS, SMOL_LORA, VARIATIONS, WORKLOADS, Workload
 
 Job = Callable[[Workload, argparse.Namespace], Iterator[Figure]]
 
@@ -22,6 +22,7 @@ ROWS: dict[str, tuple[Job, Workload]] = {
     for name, workload in (WORKLOADS | VARIATIONS).items()
 }
 ROWS |= {name: (jobs.preferences, workload) for name, workload in PREFERENCES.items()}
+ROWS |= {name: (jobs.rollouts, workload) for name, workload in ROLLOUTS.items()}
 ROWS |= {
     "evaluation": (jobs.evaluation, SMOL_LORA),
     "load": (jobs.load, jobs.BRIEF_2B),

@@ -4,6 +4,7 @@ import argparse
 import ctypes.util
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ import yaml
 from huggingface_hub import snapshot_download
 
 import cpu
-from figures import WARM_UP_STEPS, after_warm_up, markdown, training_rows
+from figures import WARM_UP_STEPS, after_warm_up, completion_length, markdown, training_rows
 from processes import run
 from workloads import GSM8K, PRECISIONS, RANDOM_MODELS, SHAKESPEARE, SMOL, WORKLOADS, Workload
 
@@ -43,6 +44,8 @@ class Result:
     peak_gib: float
     first_step_starts: float
     first_step_ends: float
+    step_seconds: float
+    completion_length: float
 
     def beside(self, peer: "Result") -> str:
         """Both trainers' mean loss and gradient norm, which show that they did the same work."""
@@ -90,6 +93,8 @@ def measure(command: list[str], environment: dict[str, str], output: Path) -> Re
         peak_gib=finished.peak_bytes / 2**30,
         first_step_starts=finished.milestone - rows[0]["step_time"],
         first_step_ends=finished.milestone,
+        step_seconds=statistics.mean(row["step_time"] for row in rows[WARM_UP_STEPS:]),
+        completion_length=completion_length(rows),
     )
 
 

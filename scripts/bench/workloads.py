@@ -123,6 +123,16 @@ def gsm8k_unpaired(data: Path) -> list[dict[str, Any]]:
     ]
 
 
+def gsm8k_prompts(data: Path) -> list[dict[str, Any]]:
+    return [
+        {
+            "prompt": [{"role": "user", "content": row["prompt"].strip()}],
+            "answer": row["completion"].split("#### ")[-1].replace(",", ""),
+        }
+        for row in gsm8k_completions(data)[:256]
+    ]
+
+
 def shakespeare(data: Path, characters: int = 2400) -> list[dict[str, str]]:
     """Passages well over `max_length` tokens long, so that truncation gives every row the same length."""
     pieces = textwrap.wrap((data / SHAKESPEARE).read_text(), characters, replace_whitespace=False)
@@ -231,6 +241,26 @@ PREFERENCES = {
         gsm8k_few_shot_pairs,
         lora(64, 64, ["q_proj", "v_proj"], batch=1) | {"max_length": 2048},
         trainer="dpo",
+    ),
+}
+
+
+def grpo(reward: str, **settings: Any) -> Workload:
+    """Four prompts a step, with eight completions each, and a function of reward_functions.py."""
+    sampling = {"num_generations": 8, "max_completion_length": 192, "shuffle_dataset": False}
+    # A low rate keeps the two trainers' completions about equally long.
+    batch = {"gradient_accumulation_steps": 4, "learning_rate": 1e-6}
+    settings = lora(8, 16, PROJECTIONS, batch=8) | sampling | batch | settings
+    settings["reward_funcs"] = [f"reward_functions.{reward}"]
+    environment = {"PYTHONPATH": str(Path(__file__).parent)}
+    return Workload(SMOL, gsm8k_prompts, settings, environment=environment, trainer="grpo")
+
+
+ROLLOUTS = {
+    "grpo": grpo("brevity"),
+    "grpo-sparse": grpo("correctness"),
+    "grpo-kl": grpo(
+        "brevity", beta=0.04, num_generations=4, max_completion_length=64, gradient_accumulation_steps=2
     ),
 }
 
