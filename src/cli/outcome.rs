@@ -7,7 +7,7 @@ use super::{
     table,
 };
 use crate::{
-    config::TrainerKind,
+    config::{TrainerKind, reward_function_of},
     eval::{Evaluation, ExactMatch},
     report::{ClassScore, MEASURES, Measure, PAGE, Sample, StopShare},
     train::Outcome,
@@ -19,14 +19,21 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
         TrainerKind::Sft => format!(", token accuracy {:.1}%", 100.0 * share),
         _ => String::new(),
     };
-    if let Some(row) = &outcome.train {
+    // A loss on rewards stays near 0, whatever is learned.
+    let shows_loss = !outcome.trainer.has_rewards();
+    if let Some(row) = outcome.train.as_ref().filter(|_| shows_loss) {
         let accuracy = accuracy(row.mean_token_accuracy);
         let text = format!("{:.4} at step {}{accuracy}", row.loss, row.step);
         line("Training loss", &text)?;
     }
-    if let Some(row) = &outcome.eval {
-        let accuracy = accuracy(row.eval_mean_token_accuracy);
-        line("Held-out loss", &format!("{:.4}{accuracy}", row.eval_loss))?;
+    if let Some(row) = outcome.eval.as_ref().filter(|_| shows_loss) {
+        let (loss, accuracy) = (row.eval_loss, accuracy(row.eval_mean_token_accuracy));
+        let first = (outcome.first_eval.as_ref()).filter(|_| outcome.trainer.samples());
+        let text = match first.filter(|_| row.step > 0) {
+            Some(first) => format!("{:.4} before, {loss:.4} after", first.eval_loss),
+            None => format!("{loss:.4}{accuracy}"),
+        };
+        line("Held-out loss", &text)?;
     }
     if outcome.trainer != TrainerKind::Sft {
         show_measures(outcome)?;
@@ -62,7 +69,7 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
             line("  expected", &after.expected)?;
         }
     }
-    match outcome.trainer.has_reference() {
+    match outcome.trainer.has_reference() || outcome.trainer.samples() {
         true => show_samples(&outcome.samples, &outcome.first_samples)?,
         false => show_samples(&outcome.samples, &[])?,
     }
@@ -106,19 +113,45 @@ pub(super) fn show(outcome: &Outcome) -> Result<()> {
 fn show_measures(outcome: &Outcome) -> Result<()> {
     let first = outcome.first_eval.as_ref();
     let last = outcome.eval.as_ref().filter(|row| row.step > 0);
-    for measure in Measure::headlines() {
+    let parts = reward_functions(outcome.train.iter().flat_map(|row| row.metrics.keys()));
+    for (measure, name, title) in with_parts(Measure::headlines(), &parts) {
         let show = |value: Option<f64>| value.map(|value| measure.show(value));
-        let [before, after] = [first, last].map(|row| show(row?.get(measure.name)));
-        let training = (outcome.train.as_ref()).and_then(|row| show(row.get(measure.name)));
+        let [before, after] = [first, last].map(|row| show(row?.get(&name)));
+        let training = (outcome.train.as_ref()).and_then(|row| show(row.get(&name)));
         let text = match (before, after, training) {
             (Some(before), Some(after), _) => format!("{before} before, {after} after, held out"),
             (None, Some(after), _) => format!("{after}, held out"),
             (_, None, Some(training)) => format!("{training} in the last training steps"),
             (_, None, None) => continue,
         };
-        line(measure.title, &text)?;
+        line(&title, &text)?;
     }
     Ok(())
+}
+
+/// The reward functions that have a mean among the metrics `names`, unless one is the whole reward.
+fn reward_functions<'a>(names: impl Iterator<Item = &'a String>) -> Vec<&'a str> {
+    let functions = Vec::from_iter(names.filter_map(|name| reward_function_of(name)));
+    if functions.len() > 1 {
+        functions
+    } else {
+        Vec::new()
+    }
+}
+
+/// Each measure with its metric's name and its title, and after the reward each of its `functions`.
+fn with_parts<'a>(
+    measures: impl Iterator<Item = &'a Measure>,
+    functions: &[&str],
+) -> Vec<(&'a Measure, String, String)> {
+    let mut lines = Vec::new();
+    for measure in measures {
+        lines.push((measure, measure.name.into(), measure.title.into()));
+        for name in functions.iter().filter(|_| measure.name == "reward") {
+            lines.push((measure, format!("rewards/{name}/mean"), format!("  {name}")));
+        }
+    }
+    lines
 }
 
 fn show_classes(classes: &[ClassScore]) -> Result<()> {
@@ -137,9 +170,10 @@ pub(super) fn show_evaluation(evaluation: &Evaluation) -> Result<()> {
     } = evaluation;
     if !evaluation.metrics.is_empty() {
         line("Loss", &format!("{eval_loss:.4} over {rows} rows"))?;
-        for measure in MEASURES {
-            if let Some(&value) = evaluation.metrics.get(&format!("eval_{}", measure.name)) {
-                line(measure.title, &measure.show(value))?;
+        let parts = reward_functions(evaluation.metrics.keys());
+        for (measure, name, title) in with_parts(MEASURES.iter(), &parts) {
+            if let Some(&value) = evaluation.metrics.get(&format!("eval_{name}")) {
+                line(&title, &measure.show(value))?;
             }
         }
         return show_classes(&evaluation.classes);
@@ -199,5 +233,5 @@ fn score(matches: &ExactMatch) -> String {
 
 pub(super) fn line(label: &str, text: &str) -> Result<()> {
     let indented = text.trim().replace('\n', &format!("\n{:18}", ""));
-    print_labelled(label, 18, indented + "\n")
+    print_labelled(&format!("{label} "), 18, indented + "\n")
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use ft_config::key::Arity;
 use ft_config::value::{SettingValue, is_none, mapping};
@@ -22,7 +22,11 @@ fn typed(value: Value) -> Value {
         _ if is_none(&value) => Value::Null,
         _ if value == "true" || value == "True" => true.into(),
         _ if value == "false" || value == "False" => false.into(),
-        _ => f64::parse(&value).map_or(value, |number| number.write()),
+        // Only what is written back as it was given is a number, so a commit such as `0012e34` stays text.
+        _ => match value.as_str().and_then(|text| text.parse::<Number>().ok()) {
+            Some(number) if value == number.to_string() => number.into(),
+            _ => value,
+        },
     }
 }
 

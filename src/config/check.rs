@@ -136,9 +136,11 @@ impl Settings {
     }
 
     fn check_metric_among(&self, own: &[Metric], setting: &str) -> Result<()> {
-        let metric = self.metric_for_best_model.unwrap_or(Metric::Loss);
+        let Some(metric) = &self.metric_for_best_model else {
+            return Ok(());
+        };
         ensure!(
-            own.contains(&metric),
+            own.contains(&metric.kind()),
             "metric_for_best_model={metric} is not measured with {setting}: use one of {}",
             Vec::from_iter(own.iter().map(Metric::to_string)).join(", ")
         );

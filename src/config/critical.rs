@@ -30,13 +30,13 @@ const WHEN_4_BIT: &str = "bnb_4bit_quant_type use_bnb_nested_quant";
 /// the batch size and the tokens.
 const DERIVED: &str = "max_steps num_train_epochs per_device_train_batch_size \
     gradient_accumulation_steps global_batch_size eval_packing template_date \
-    precompute_ref_log_probs generation_batch_size steps_per_generation reward_timeout";
+    precompute_ref_log_probs generation_batch_size steps_per_generation reward_timeout python";
 /// Keys that say where the model and the data come from. They may change on resume if the weights
 /// and the tokens do not.
 const SOURCES: &str = "model_name_or_path model_revision dataset_name dataset_config \
     dataset_revision dataset_train_split dataset_test_split datasets test_split_size \
     dataset_text_field dataset_columns skip_bad_rows chat_template_path train_chat_markers \
-    drop_unwritten_reasoning drop_unwritten_tools";
+    drop_unwritten_reasoning drop_unwritten_tools teacher_model_name_or_path teacher_model_revision";
 const BATCH: &str = "per_device_train_batch_size × gradient_accumulation_steps";
 
 /// The values of the settings that affect a run's result, by key. Checkpoints store them, so that
@@ -132,12 +132,15 @@ impl Settings {
         if self.trainer.has_rewards() {
             let completions = self.generation_batch_size().into();
             values.insert("generation_batch_size".into(), completions);
+            // A checkpoint counts in batches how much of its generation batch is used.
+            let batches = self.batches_per_step().into();
+            values.insert("gradient_accumulation_steps".into(), batches);
         }
         if self.loss_depends_on_batches() {
             let rows = self.device_batch_size().into();
             values.insert("per_device_train_batch_size".into(), rows);
         }
-        let metric = ranking.map(|(metric, rises)| {
+        let metric = ranking.clone().map(|(metric, rises)| {
             format!("the {} {metric}", if rises { "highest" } else { "lowest" })
         });
         values.insert("metric_for_best_model".into(), metric.into());

@@ -1,7 +1,12 @@
 //! The metrics by which checkpoints can be compared, and the trainers that measure each.
 
+use std::fmt;
+
+use anyhow::Result;
+use serde_json::Value;
+
 use super::TrainerKind;
-use ft_config::value::choice;
+use ft_config::value::{SettingValue, choice};
 
 choice! {
     /// A measure of the held-out rows, by which checkpoints are compared.
@@ -74,7 +79,7 @@ impl Metric {
         }
     }
 
-    /// The metrics that a trainer can measure.
+    /// The metrics that a trainer can measure, with the one that ranks by default first.
     pub fn of(trainer: TrainerKind) -> &'static [Self] {
         use Metric::*;
         match trainer {
@@ -105,11 +110,60 @@ impl Metric {
                 RejectedLogProb,
             ],
             TrainerKind::Reward => &[Loss, Accuracy, Margin],
-            TrainerKind::Grpo | TrainerKind::Rloo => &[Loss, Reward],
+            TrainerKind::Grpo | TrainerKind::Rloo => &[Reward, Loss],
             TrainerKind::Distillation => &[Loss],
             TrainerKind::Classify => &[
                 Loss, Accuracy, MacroF1, MicroF1, Mse, Rmse, Mae, R2, Pearson,
             ],
         }
+    }
+}
+
+/// The value of `metric_for_best_model`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum BestMetric {
+    /// One of the trainer's own metrics.
+    Own(Metric),
+    /// The mean of the reward function of this name.
+    RewardOf(String),
+}
+
+impl BestMetric {
+    /// The trainer's metric, of which one function's reward is a part.
+    pub fn kind(&self) -> Metric {
+        match self {
+            Self::Own(metric) => *metric,
+            Self::RewardOf(_) => Metric::Reward,
+        }
+    }
+}
+
+/// The reward function whose mean the metric `name` is.
+pub fn reward_function_of(name: &str) -> Option<&str> {
+    let name = name.strip_prefix("eval_").unwrap_or(name);
+    name.strip_prefix("rewards/")?.strip_suffix("/mean")
+}
+
+impl fmt::Display for BestMetric {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Own(metric) => metric.fmt(formatter),
+            Self::RewardOf(name) => write!(formatter, "rewards/{name}/mean"),
+        }
+    }
+}
+
+impl SettingValue for BestMetric {
+    const CHOICES: &'static [&'static str] = Metric::CHOICES;
+
+    fn parse(value: &Value) -> Result<Self> {
+        match value.as_str().and_then(reward_function_of) {
+            Some(name) => Ok(Self::RewardOf(name.to_owned())),
+            None => Metric::parse(value).map(Self::Own),
+        }
+    }
+
+    fn write(&self) -> Value {
+        self.to_string().into()
     }
 }

@@ -6,6 +6,7 @@
 
 mod args;
 mod arguments;
+mod calls;
 mod check;
 mod choices;
 mod critical;
@@ -48,7 +49,8 @@ pub use ft_data::{
     DataFiles, DataSettings, DatasetEntry, Packing, ProblemType, Sampling, Truncation,
 };
 pub use ft_runtime::device::BackendKind as Backend;
-pub use metric::Metric;
+pub(crate) use metric::reward_function_of;
+pub use metric::{BestMetric, Metric};
 pub use on_policy::TeacherSource;
 pub(crate) use optimizer::optimizer_step;
 pub use overrides::Overrides;

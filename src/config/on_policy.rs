@@ -5,7 +5,7 @@ use log::warn;
 use serde_json::{Map, Value};
 
 use super::unsupported::is_harmless_loading_argument;
-use super::{Dtype, GrpoLoss, ImportanceLevel, Settings, Teachers, TrainerKind};
+use super::{BestMetric, Dtype, GrpoLoss, ImportanceLevel, Settings, Teachers, TrainerKind};
 use ft_config::BadConfig;
 use ft_config::value::{SettingValue, mapping};
 
@@ -162,6 +162,13 @@ impl Settings {
 
     /// Refuses the combinations of keys for which the loss is undefined or teaches nothing.
     pub(super) fn check_on_policy(&self) -> Result<()> {
+        if let Some(most) = self.max_completion_length {
+            ensure!(
+                self.min_completion_length <= most,
+                "min_completion_length={} is above max_completion_length={most}: change one of them",
+                self.min_completion_length
+            );
+        }
         if self.trainer == TrainerKind::Distillation {
             return self.teachers().map(drop);
         }
@@ -206,12 +213,28 @@ impl Settings {
         let trainer = self.trainer;
         let fault = if trainer.has_rewards() && self.reward_count() == 0 {
             "needs a reward: set `reward_funcs` to a built-in name or to module.function, or set `reward_model_name_or_path`"
-        } else if trainer == TrainerKind::Distillation && self.teacher_model_name_or_path.is_none() {
+        } else if trainer == TrainerKind::Distillation && self.teacher_model_name_or_path.is_none()
+        {
             "needs a teacher: set `teacher_model_name_or_path` to a Hub id or a folder"
         } else {
             return Ok(());
         };
-        Err(BadConfig::mark(anyhow::anyhow!("trainer={trainer} {fault}")))
+        Err(BadConfig::mark(anyhow::anyhow!(
+            "trainer={trainer} {fault}"
+        )))
+    }
+
+    /// Refuses a `metric_for_best_model` of a reward function that is not among `names`.
+    pub fn check_ranked_reward(&self, names: &[String]) -> Result<()> {
+        match &self.metric_for_best_model {
+            Some(metric @ BestMetric::RewardOf(name)) if !names.contains(name) => {
+                Err(BadConfig::mark(anyhow::anyhow!(
+                    "metric_for_best_model={metric} names no reward of this run: use `reward`, or one of {}",
+                    names.join(", ")
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Warns of a level of importance sampling that the loss was not designed for.

@@ -5,7 +5,9 @@ use serde_json::Value;
 
 use super::Settings;
 use super::names::among;
-use super::trainer::TrainerKind::{self, Classify, Distillation, Dpo, Grpo, Kto, Reward, Rloo, Sft};
+use super::trainer::TrainerKind::{
+    self, Classify, Distillation, Dpo, Grpo, Kto, Reward, Rloo, Sft,
+};
 use super::trainer::{DpoLoss, FDivergence, GrpoLoss, KtoLoss, LoraTask};
 use ft_config::key::{Key, POSITIVE, UP_TO_ONE};
 use ft_config::value::{Names, SettingValue, is_none};
@@ -15,7 +17,10 @@ use ft_data::Sampling;
 /// that a config was written for another trainer.
 const OWN_KEYS: &[(&str, &[TrainerKind])] = &[
     ("loss_type", &[Sft, Dpo, Kto, Grpo]),
-    ("disable_dropout", &[Dpo, Kto, Reward, Classify, Grpo, Rloo, Distillation]),
+    (
+        "disable_dropout",
+        &[Dpo, Kto, Reward, Classify, Grpo, Rloo, Distillation],
+    ),
     ("beta", &[Dpo, Kto, Grpo, Rloo, Distillation]),
     ("precompute_ref_log_probs", &[Dpo, Kto]),
     (
@@ -32,13 +37,14 @@ const OWN_KEYS: &[(&str, &[TrainerKind])] = &[
     ("problem_type", &[Classify]),
     (
         "max_completion_length temperature top_p top_k min_p repetition_penalty \
-         chat_template_kwargs log_completions num_completions_to_print log_unique_prompts",
+         min_completion_length system_prompt chat_template_kwargs log_completions \
+         num_completions_to_print log_unique_prompts",
         &[Grpo, Rloo, Distillation],
     ),
     (
         "num_generations num_generations_eval generation_batch_size steps_per_generation \
-         reward_funcs reward_model_name_or_path reward_weights reward_timeout num_iterations \
-         epsilon epsilon_high mask_truncated_completions",
+         reward_funcs reward_model_name_or_path reward_weights reward_timeout python \
+         num_iterations epsilon epsilon_high mask_truncated_completions",
         &[Grpo, Rloo],
     ),
     (
@@ -99,11 +105,17 @@ impl TrainerKind {
         Self::with_key(name).contains(&self)
     }
 
-    /// Whether a key stays in effect when a later source changes the trainer to this one.
-    pub(super) fn inherits(self, name: &str) -> bool {
+    /// Whether a key stays in effect when a later source changes the trainer from `earlier` to this one.
+    pub(super) fn inherits(self, earlier: Self, name: &str) -> bool {
+        // These mean something else to a trainer that samples.
+        let differs = match name {
+            "beta" => self.samples() || earlier.samples(),
+            "max_length" | "shuffle_dataset" => self.samples() != earlier.samples(),
+            _ => false,
+        };
         // KTO's loss needs its own default order.
         let is_own = among(NOT_INHERITED, name) || (self, name) == (Kto, "train_sampling_strategy");
-        self.has_key(name) && self.lacked_feature(name).is_none() && !is_own
+        self.has_key(name) && self.lacked_feature(name).is_none() && !is_own && !differs
     }
 
     /// Whether the rows say which answers are better.
@@ -178,7 +190,10 @@ impl Settings {
         if is_unset && (!trainer.has_key(name) || among("loss_type lora_task_type top_k", name)) {
             return Ok(());
         }
-        (key.set)(self, value)?;
+        match name {
+            "reward_funcs" => self.reward_funcs = super::calls::parse(value)?,
+            _ => (key.set)(self, value)?,
+        }
         if let Some((trainers, reason)) = trainer.lacked_feature(name) {
             let set = (key.get)(self);
             ensure!(
@@ -260,6 +275,7 @@ impl Settings {
         self.kto_loss() == Some(KtoLoss::Kto)
             || self.grpo_loss() == Some(GrpoLoss::Bnpo)
             || self.top_entropy_quantile < 1.0
+            || (self.entropy_coef != 0.0 || self.use_adaptive_entropy)
             || self.dpo_losses().into_iter().any(relates)
     }
 

@@ -9,9 +9,11 @@ use super::arguments::{Arguments, Bounds, Teachers};
 use super::choices::{
     Dtype, FourBitType, Interval, Normalization, Optim, RematPolicy, SaveStrategy, Undecayed,
 };
-use super::metric::Metric;
+use super::metric::BestMetric;
 use super::overrides::Overrides;
-use super::trainer::{Aggregation, FDivergence, ImportanceLevel, LoraTask, RewardScaling, TrainerKind};
+use super::trainer::{
+    Aggregation, FDivergence, ImportanceLevel, LoraTask, RewardScaling, TrainerKind,
+};
 use ft_config::{
     key::{
         BELOW_ONE, COUNT, COUNT_OR_SHARE, COUNT_OR_UNSET, NOT_NEGATIVE, POSITIVE, SINGLE,
@@ -72,6 +74,8 @@ keys! {
             num_generations: usize = 8, COUNT;
             /// The most tokens in a completion. With `null`, the model's context is the limit.
             max_completion_length: Option<usize> = Some(512), COUNT;
+            /// The fewest tokens in a completion, before which no stop token is sampled.
+            min_completion_length: usize = 0;
             /// The completions that are sampled at once, over all devices. Unset, `steps_per_generation` decides.
             generation_batch_size: Option<usize> = None, COUNT;
             /// The batches that are sampled at once. Unset, it is `gradient_accumulation_steps`, so each step samples its own.
@@ -86,6 +90,8 @@ keys! {
             min_p: Option<f64> = None, UP_TO_ONE;
             /// Above 1, tokens that are already in the prompt or the completion are sampled less often.
             repetition_penalty: f64 = 1.0, POSITIVE;
+            /// A system message for every prompt that has none.
+            system_prompt: Option<String> = None;
             /// Variables for the chat template, such as `{enable_thinking: false}`.
             chat_template_kwargs: Arguments = Arguments::default();
         }
@@ -96,8 +102,10 @@ keys! {
             reward_model_name_or_path: Option<String> = None;
             /// The weight of each reward, with the reward model's first. Unset, each is 1.
             reward_weights: Vec<f64> = Vec::new();
-            /// Seconds that a Python reward function may take for one batch before the run stops.
-            reward_timeout: f64 = 600.0, POSITIVE;
+            /// Seconds that a Python reward function may take for one batch before the run stops. At 0 there is no limit.
+            reward_timeout: f64 = 300.0, NOT_NEGATIVE;
+            /// The interpreter that runs Python reward functions. Unset, the active environment's.
+            python: Option<String> = None;
             /// What advantages are divided by: the standard deviation of the rewards in the `group` or in the `batch`, or `none`.
             scale_rewards: RewardScaling = RewardScaling::Group;
             /// How several rewards combine: `sum_then_normalize`, or `normalize_then_sum` (GDPO), which first normalises each in its group.
@@ -152,7 +160,7 @@ keys! {
             vespo_lambda_neg: f64 = 2.0;
         }
         "Teacher" {
-            /// The model to learn from, which must have the same vocabulary: a Hub id, a folder or an adapter.
+            /// The model to learn from, which must have the same vocabulary: a Hub id or a folder. A mapping such as `{math: A, code: B}` gives each row the teacher that its `teacher_id` column names.
             teacher_model_name_or_path: Option<Teachers> = None;
             /// The teacher's branch, tag or commit on the Hub.
             teacher_model_revision: Option<String> = None;
@@ -326,8 +334,8 @@ keys! {
             resume_relabelled: bool = false;
             /// Make the best checkpoint's weights the result, in place of the last step's.
             load_best_model_at_end: bool = false;
-            /// What makes a checkpoint the best: `loss`, or another of the trainer's metrics, such as `rewards/accuracies` or `accuracy`. SFT has `perplexity`, `mean_token_accuracy`, and `exact_match`, `macro_f1` and `vqa_accuracy`, for which each evaluation generates the held-out answers. Unset, `loss`.
-            metric_for_best_model: Option<Metric> = None;
+            /// What makes a checkpoint the best: `loss`, or another of the trainer's metrics, such as `rewards/accuracies` or `accuracy`. SFT has `perplexity`, `mean_token_accuracy`, and `exact_match`, `macro_f1` and `vqa_accuracy`, for which each evaluation generates the held-out answers. GRPO and RLOO have `reward`, and `rewards/NAME/mean` for each function. Unset, it is `reward` for those two, and otherwise `loss`.
+            metric_for_best_model: Option<BestMetric> = None;
             /// Whether a higher `metric_for_best_model` is better. Unset, it is for all but `loss`, `perplexity`, `mse`, `rmse` and `mae`.
             greater_is_better: Option<bool> = None;
             /// Stop after this many evaluations in a row that do not improve on the best.

@@ -254,7 +254,8 @@ impl Sources {
         if let Some((earlier, now)) = trainer_in(&self.entries).zip(trainer_in(&layer))
             && earlier != now
         {
-            self.entries.retain(|entry| now.inherits(&entry.name));
+            self.entries
+                .retain(|entry| now.inherits(earlier, &entry.name));
         }
         for pair in ALTERNATIVES {
             if layer
@@ -344,7 +345,9 @@ impl SourceEntry {
             // TRL's own default for this path is null.
             Some(_) if name == "output_dir" && value.is_null() => Ok(()),
             Some(key) => settings.set_for_trainer(key, value),
-            None if unsupported::is_streaming(name) && (settings.trainer.reads_preferences() || settings.trainer.samples()) => {
+            None if unsupported::is_streaming(name)
+                && (settings.trainer.reads_preferences() || settings.trainer.samples()) =>
+            {
                 settings.set_streaming(value)
             }
             None if is_known(name) => unsupported::check(name, value),

@@ -41,6 +41,15 @@ const RENAMED: &[(&str, &str)] = &[
         "kto_rejected_weight kto_undesirable_weight",
         "undesirable_weight",
     ),
+    (
+        "reward_func reward_function reward_functions",
+        "reward_funcs",
+    ),
+    ("reward_model", "reward_model_name_or_path"),
+    ("teacher teacher_model", "teacher_model_name_or_path"),
+    ("max_new_tokens response_length", "max_completion_length"),
+    ("rloo_k group_size", "num_generations"),
+    ("kl_coef", "beta"),
     ("lr", "learning_rate"),
     ("lr_scheduler", "lr_scheduler_type"),
     ("optimizer", "optim"),
@@ -119,11 +128,19 @@ const ADVICE: &[(&str, &str)] = &[
     ),
     (
         "max_prompt_length",
-        "TRL too has dropped it; `max_length` limits a prompt and its answer together",
+        "TRL too has dropped it; `max_length` limits a prompt and its answer together, or the prompt alone where the trainer samples the answer",
     ),
     (
         "ref_model ref_model_name_or_path ref_adapter_name model_adapter_name",
         "remove it; the reference model is the one that training starts from",
+    ),
+    (
+        "tools environment_factory rollout_func",
+        "a completion is one turn that the model samples, and no tool or environment is run",
+    ),
+    (
+        "lmbda seq_kd",
+        "distillation always trains on the model's own completions, so remove it",
     ),
     (
         "num_labels id2label label2id",

@@ -284,6 +284,7 @@ pub(super) fn expand_alias(name: &str, value: Value) -> Result<Vec<(&'static str
                 "min_p" => meant.push(("min_p", value)),
                 "repetition_penalty" => meant.push(("repetition_penalty", value)),
                 "max_new_tokens" | "max_tokens" => meant.push(("max_completion_length", value)),
+                "min_new_tokens" | "min_tokens" => meant.push(("min_completion_length", value)),
                 "cache_implementation" | "disable_compile" | "pad_token_id" | "use_cache" => {}
                 "do_sample" if !is_off(&value) => {}
                 _ if is_none(&value) => {}

@@ -6,9 +6,9 @@ use anyhow::{Result, anyhow, ensure};
 use arrow_schema::SchemaRef;
 use serde_json::Value;
 
-use super::arrow::ColumnType;
 use super::cell::{Cell, Cells};
 use super::input::{self, InputRow};
+use crate::column_type::ColumnType;
 use ft_config::BadConfig;
 use ft_data::RowSamples;
 use ft_data::source::{CsvDialect, DataSource, Fields, Row};

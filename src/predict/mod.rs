@@ -8,7 +8,6 @@
 //! a classifier, `scoring` makes the inputs and `score_cells` the cells. Both kinds of answer pass
 //! through `sink`.
 
-mod arrow;
 mod cell;
 mod columns;
 mod fingerprint;

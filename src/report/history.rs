@@ -1,10 +1,11 @@
 //! A run's curves, in memory that does not grow with the run.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::{EvalRow, MEASURES, Metrics, MetricsLine, TrainRow};
+use super::{EvalRow, MEASURES, Measure, Metrics, MetricsLine, TrainRow};
 
 const MAX_POINTS: usize = 512;
 
@@ -21,6 +22,8 @@ pub struct History {
     pub(super) exact_match: Curve,
     /// The training and the held-out curve of each of [`MEASURES`].
     pub(super) measures: [[Curve; 2]; MEASURES.len()],
+    /// The same two curves for each reward function and each teacher, by title.
+    pub(super) parts: BTreeMap<String, [Curve; 2]>,
     /// The last training row.
     pub train: Option<TrainRow>,
     /// The last evaluation.
@@ -48,6 +51,7 @@ impl History {
                 self.grad_norm.add(step, row.grad_norm);
                 self.speed.add(step, row.tokens_per_second);
                 self.add_measures(step, false, |name| row.metrics.get(name).copied());
+                self.add_parts(step, false, &row.metrics);
                 self.train = Some(row);
             }
             MetricsLine::Eval(row) => {
@@ -58,6 +62,7 @@ impl History {
                     self.exact_match.add(step, 100.0 * share);
                 }
                 self.add_measures(step, true, |name| row.get(name));
+                self.add_parts(step, true, &row.metrics);
                 self.eval = Some(row);
             }
         }
@@ -68,6 +73,14 @@ impl History {
             if let Some(value) = get(measure.name) {
                 let scale = if measure.is_share { 100.0 } else { 1.0 };
                 curves[usize::from(is_held_out)].add(step, scale * value);
+            }
+        }
+    }
+
+    fn add_parts(&mut self, step: usize, is_held_out: bool, metrics: &BTreeMap<String, f64>) {
+        for (name, &value) in metrics {
+            if let Some(title) = Measure::title_of_part(name) {
+                self.parts.entry(title).or_default()[usize::from(is_held_out)].add(step, value);
             }
         }
     }

@@ -3,6 +3,8 @@
 
 mod classes;
 mod collectives;
+mod completion_log;
+mod groups;
 mod history;
 mod logger;
 mod measures;
@@ -11,8 +13,10 @@ mod metrics;
 mod page;
 mod progress;
 mod record;
+mod rollouts;
 mod sample;
 mod secrets;
+mod stall;
 mod stop_share;
 mod tensorboard;
 mod terminal;
@@ -20,6 +24,8 @@ mod times;
 
 pub use classes::{ClassScore, ConfusionMatrix};
 pub use collectives::{CollectiveWait, SlowLinkCheck};
+pub use completion_log::CompletionLog;
+pub use groups::{RecordedCompletion, RecordedGroup};
 pub use history::History;
 pub use logger::{limit_thread, log_to_stderr};
 pub use measures::{MEASURES, Measure};
@@ -29,7 +35,9 @@ pub use metrics::{EvalRow, Metrics, MetricsLine, TrainRow};
 pub use page::{PAGE, ReportedRun, write_page, write_report};
 pub use progress::{ProgressDisplay, counter, describe_devices};
 pub use record::{AnswerScores, ClassResults, Comparison, RecordedSetting, RunRecord, SplitCounts};
+pub use rollouts::{SampledBatch, SampledCompletion};
 pub use sample::{Sample, Thumbnail};
+pub use stall::StallCheck;
 pub use stop_share::StopShare;
 pub use tensorboard::TensorBoard;
 pub use terminal::{escape_controls, escape_controls_in_json};

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use log::info;
 
-use super::{EvalRow, Measure, TrainRow};
+use super::{EvalRow, Measure, TrainRow, measures::REWARD};
 use ft_graph::Mesh;
 
 /// Without a terminal for the bar, a line is logged this often even if no row of metrics is due.
@@ -22,6 +22,8 @@ pub struct ProgressDisplay {
     steps_done: usize,
     total_steps: usize,
     last_line: Instant,
+    /// The last logged reward, which the bar shows in place of the loss.
+    reward: Option<f64>,
 }
 
 impl ProgressDisplay {
@@ -33,6 +35,7 @@ impl ProgressDisplay {
             steps_done,
             total_steps,
             last_line: Instant::now(),
+            reward: None,
         }
     }
 
@@ -44,7 +47,9 @@ impl ProgressDisplay {
     /// Advances the bar by one step, and shows that step's loss and speed.
     pub fn step(&mut self, loss: f64, tokens_per_second: f64) {
         self.bar.inc(1);
-        let status = format!("loss {}  {}", figure(loss, 6), self.pace(tokens_per_second));
+        let (name, value) = self.reward.map_or(("loss", loss), |it| (REWARD, it));
+        let pace = self.pace(tokens_per_second);
+        let status = format!("{name} {}  {pace}", figure(value, 6));
         self.bar.set_message(status);
     }
 
@@ -66,14 +71,24 @@ impl ProgressDisplay {
             false => [own.join(GAP), pace, norm].join(GAP),
         };
         let (loss, rate) = (figure(row.loss, 6), row.learning_rate);
-        self.say(row.step, &format!("loss {loss}  {middle}  lr {rate:.1e}"));
+        self.reward = row.metrics.get(REWARD).copied();
+        // Advantages cancel within each group, so a loss on rewards stays near 0 and tells little.
+        let status = match self.reward {
+            Some(_) => format!("{middle}  loss {loss}  lr {rate:.1e}"),
+            None => format!("loss {loss}  {middle}  lr {rate:.1e}"),
+        };
+        self.say(row.step, &status);
     }
 
     /// Logs an evaluation row.
     pub fn eval(&mut self, row: &EvalRow) {
         if !row.metrics.is_empty() {
             let own = Measure::in_brief(|name| row.get(name)).join(GAP);
-            let status = format!("eval loss {}  {own}", figure(row.eval_loss, 6));
+            let loss = figure(row.eval_loss, 6);
+            let status = match row.get(REWARD) {
+                Some(_) => format!("eval {own}  loss {loss}"),
+                None => format!("eval loss {loss}  {own}"),
+            };
             return self.say(row.step, &status);
         }
         let status = format!(

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    ClassScore, CollectiveWait, ConfusionMatrix, Sample, StopShare, Times, Utilisation,
-    secrets::without_secrets,
+    ClassScore, CollectiveWait, ConfusionMatrix, RecordedGroup, Sample, StopShare, Times,
+    Utilisation, sample::abridged, secrets::without_secrets,
 };
 use crate::config::{Settings, TrainerKind};
 use ft_data::Counts;
@@ -35,6 +35,9 @@ pub struct RunRecord {
     pub settings: Vec<RecordedSetting>,
     pub data: Vec<SplitCounts>,
     pub samples: Vec<Comparison>,
+    /// Groups of completions that the trainer sampled, in the order of their steps.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<RecordedGroup>,
     /// The latest scores of the held-out answers. In a finished run they are those of its result.
     pub answers: Option<AnswerScores>,
     /// A classifier's latest scores for each class. In a finished run they are those of its result.
@@ -133,6 +136,7 @@ impl RunRecord {
 
     /// Records the samples that were generated after `step` steps. Step 0 gives the "before" side.
     pub fn add_samples(&mut self, step: usize, samples: &[Sample]) {
+        let abridged = |text: &str| abridged(text, LONGEST_TEXT);
         for sample in samples {
             let latest = Sample {
                 prompt: abridged(&sample.prompt),
@@ -231,20 +235,6 @@ impl SplitCounts {
             dropped: counts.dropped.rows,
             duplicated: counts.duplicated,
             shared: counts.shared,
-        }
-    }
-}
-
-/// Shortens a long text to its start and its end, since a prompt's question is often at the end.
-fn abridged(text: &str) -> String {
-    let characters: Vec<char> = without_secrets(text).chars().collect();
-    let half = LONGEST_TEXT / 2;
-    match characters.len().saturating_sub(LONGEST_TEXT) {
-        0 => String::from_iter(characters),
-        left_out => {
-            let [start, end] =
-                [&characters[..half], &characters[half + left_out..]].map(String::from_iter);
-            format!("{start}\n[{left_out} characters left out]\n{end}")
         }
     }
 }

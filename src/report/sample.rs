@@ -5,6 +5,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use image::{DynamicImage, codecs::jpeg::JpegEncoder};
 use serde::{Deserialize, Serialize};
 
+use super::secrets::without_secrets;
+
 /// What a model wrote for a prompt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
@@ -47,6 +49,20 @@ impl Thumbnail {
         JpegEncoder::new_with_quality(&mut jpeg, Self::QUALITY)
             .encode_image(&image.thumbnail(size, size).into_rgb8())?;
         Ok(Self(BASE64_STANDARD.encode(jpeg)))
+    }
+}
+
+/// Shortens a long text to its start and its end, since a prompt's question is often at the end.
+pub(super) fn abridged(text: &str, longest: usize) -> String {
+    let characters: Vec<char> = without_secrets(text).chars().collect();
+    let half = longest / 2;
+    match characters.len().saturating_sub(longest) {
+        0 => String::from_iter(characters),
+        left_out => {
+            let [start, end] =
+                [&characters[..half], &characters[half + left_out..]].map(String::from_iter);
+            format!("{start}\n[{left_out} characters left out]\n{end}")
+        }
     }
 }
 

@@ -14,9 +14,10 @@ use crate::{
     config::Settings,
     engine::{Engine, Profile, TrainerFlops},
     report::{
-        AnswerScores, ClassResults, ClassScore, CollectiveWait, EvalRow, History, Metrics,
-        MetricsLine, PAGE, ProgressDisplay, ReportedRun, RunPhase, RunRecord, Sample,
-        SlowLinkCheck, StopShare, TensorBoard, TrainRow, write_page,
+        AnswerScores, ClassResults, ClassScore, CollectiveWait, CompletionLog, EvalRow, History,
+        Metrics, MetricsLine, PAGE, ProgressDisplay, RecordedGroup, ReportedRun, RunPhase,
+        RunRecord, Sample, SampledBatch, SlowLinkCheck, StallCheck, StopShare, TensorBoard,
+        TrainRow, write_page,
     },
 };
 
@@ -36,6 +37,8 @@ pub struct Reporter {
     flops_per_token: f64,
     /// CPU ranks have no such check, since their collectives are slow by design.
     slow_links: Option<SlowLinkCheck>,
+    completions: Option<CompletionLog>,
+    stalls: StallCheck,
     /// The TensorBoard file. The first event creates it, so a run that fails earlier leaves none.
     board: Option<TensorBoard>,
     /// Until `board` is created, the step from which its events replace those of earlier processes.
@@ -74,6 +77,8 @@ impl Reporter {
             flops_per_token: flops.in_steps(flops.per_token_of(&run.data.train)),
             slow_links: (run.accelerator.as_ref())
                 .map(|_| SlowLinkCheck::new(devices_per_node, nodes)),
+            completions: CompletionLog::open(run.settings, run.folder, resumed)?,
+            stalls: StallCheck::default(),
             board: None,
             board_from: (run.settings.wants_tensorboard())
                 .then(|| resumed.map_or(0, |step| step + 1)),
@@ -133,6 +138,27 @@ impl Reporter {
         Ok(())
     }
 
+    /// Records a generation batch, before the end of the step that it was sampled for.
+    pub fn on_rollouts(&mut self, batch: SampledBatch) {
+        let step = self.steps_done + 1;
+        for warning in self.stalls.batch(&batch) {
+            log::warn!("{warning}");
+        }
+        if let Some(group) = RecordedGroup::of(step, &batch) {
+            group.add_to(&mut self.record.groups);
+        }
+        if let Some(log) = &mut self.completions {
+            log.add(step, batch);
+        }
+    }
+
+    /// Records a batch of held-out completions, before [`Self::on_evaluate`].
+    pub fn on_held_out_rollouts(&mut self, batch: SampledBatch) {
+        if let Some(log) = &mut self.completions {
+            log.add_held_out(batch);
+        }
+    }
+
     /// After a step that logs no row, prints a line if nothing has been printed for a long time.
     pub fn on_unlogged_step(&mut self) {
         self.progress.break_silence();
@@ -142,6 +168,9 @@ impl Reporter {
         let useful = self.flops_per_token * row.tokens_per_second;
         row.mfu = self.record.peak_flops.map(|peak| useful / peak);
         let row = &row;
+        if let Some(log) = &self.completions {
+            log.log(row.step).unwrap_or_else(|error| warn(&error));
+        }
         self.progress.train(row);
         self.metrics.add(row)?;
         self.history.add(MetricsLine::Train(row.clone()));
@@ -149,10 +178,17 @@ impl Reporter {
             self.log_times();
         }
         self.mark_stale();
-        self.on_board(|board| board.scalars(row.step, row))
+        let group = self.record.groups.last().cloned();
+        self.on_board(|board| {
+            board.scalars(row.step, row)?;
+            group.map_or(Ok(()), |group| board.group(row.step, &group))
+        })
     }
 
     pub fn on_evaluate(&mut self, row: &EvalRow) -> Result<()> {
+        if let Some(log) = &mut self.completions {
+            (log.log_held_out(row.step)).unwrap_or_else(|error| warn(&error));
+        }
         self.progress.eval(row);
         self.metrics.add(row)?;
         self.history.add(MetricsLine::Eval(row.clone()));

@@ -1,4 +1,6 @@
-//! `ft dpo`, `ft kto`, `ft reward` and `ft classify` as commands: what they take, print and leave behind.
+//! The commands of the trainers other than SFT: what they take, print and leave behind.
+
+mod sampling;
 
 use std::fs;
 

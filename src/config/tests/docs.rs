@@ -17,8 +17,9 @@ fn code<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
 fn tables() -> String {
     let entry_keys = DatasetEntry::keys::<DatasetEntry>();
     let mut sections: Vec<_> = Settings::describe().collect();
+    let data = sections.iter().position(|(name, _)| *name == "Data");
     sections.insert(
-        2,
+        data.unwrap() + 1,
         (
             entry_keys[0].section,
             entry_keys.iter().map(Key::describe).collect(),

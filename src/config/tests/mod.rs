@@ -1,6 +1,7 @@
 mod composing;
 mod distributed;
 mod docs;
+mod on_policy;
 mod reading;
 mod trainers;
 mod trl;

@@ -59,7 +59,7 @@ fn the_defaults_are_those_of_trl() {
                 (Some(false), 500.0)
             );
             spelt_out.logging_steps = 10.0;
-        } else {
+        } else if !trainer.samples() {
             assert_eq!(spelt_out.data.max_length.take(), Some(1024));
         }
         let ours = from_words(&choice);

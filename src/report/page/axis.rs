@@ -24,6 +24,8 @@ pub struct Tick {
 pub enum Scale {
     /// The range fits the values, and is logarithmic if they span a wide ratio.
     Fitted,
+    /// The range fits the values, and is never logarithmic.
+    Linear,
     FromZero,
     /// The range fits the values, but ends at 100 at most.
     Percent,

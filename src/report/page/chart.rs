@@ -1,5 +1,7 @@
 //! Lays curves out in a box of 100 by 100, which the page stretches to any size.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::axis::{ChartAxis, Scale, Tick, number};
@@ -7,6 +9,7 @@ use super::run::ReportedRun;
 use crate::report::{
     MEASURES,
     history::{Curve, History, Point},
+    measures::REWARD,
 };
 
 /// A curve with no more points than this has a dot at each.
@@ -14,7 +17,7 @@ const FEW_POINTS: usize = 24;
 
 /// A chart's title and y-axis, and which curves of a run it draws.
 struct ChartSpec {
-    title: &'static str,
+    title: String,
     scale: Scale,
     curves: Box<PickCurves>,
 }
@@ -22,9 +25,10 @@ struct ChartSpec {
 /// Gives a run's training curve and its held-out one.
 type PickCurves = dyn Fn(&History) -> [Option<&Curve>; 2];
 
-/// Every chart that a page may have, in order. The trainer's own metrics follow the loss.
-fn specs() -> Vec<ChartSpec> {
-    use Scale::{Fitted, FromZero, Percent};
+/// Every chart that a page may have, in order. The rewards come first, since the loss of a trainer
+/// that has them says little, and the trainer's other metrics follow the loss.
+fn specs(runs: &[ReportedRun]) -> Vec<ChartSpec> {
+    use Scale::{Fitted, FromZero, Linear, Percent};
     let mut specs = vec![
         ChartSpec::new("Loss", Fitted, |h| [Some(&h.loss), Some(&h.eval_loss)]),
         ChartSpec::new("Token accuracy", Percent, |h| {
@@ -38,18 +42,34 @@ fn specs() -> Vec<ChartSpec> {
         ChartSpec::new("Exact match", Percent, |h| [None, Some(&h.exact_match)]),
     ];
     let own = MEASURES.iter().enumerate().map(|(index, measure)| {
-        let scale = if measure.is_share { Percent } else { Fitted };
+        let scale = match measure.name {
+            REWARD | "reward_std" => Linear,
+            _ if measure.is_share => Percent,
+            _ => Fitted,
+        };
         ChartSpec::new(measure.title, scale, move |h| {
             h.measures[index].each_ref().map(Some)
         })
     });
+    let (reward, own): (Vec<_>, Vec<_>) = own.partition(|spec| spec.title == MEASURES[0].title);
     specs.splice(1..1, own);
-    specs
+    let mut titles = BTreeSet::from_iter(runs.iter().flat_map(|run| run.history.parts.keys()));
+    // A lone part is the whole.
+    if titles.len() == 1 {
+        titles.clear();
+    }
+    let parts = titles.into_iter().map(|title| {
+        let key = title.clone();
+        ChartSpec::new(title, Linear, move |h| {
+            (h.parts.get(&key)).map_or([None, None], |curves| curves.each_ref().map(Some))
+        })
+    });
+    reward.into_iter().chain(parts).chain(specs).collect()
 }
 
 #[derive(Serialize)]
 pub struct Chart {
-    title: &'static str,
+    title: String,
     unit: &'static str,
     is_logarithmic: bool,
     steps: Vec<Tick>,
@@ -76,17 +96,17 @@ pub fn charts(runs: &[ReportedRun]) -> Vec<Chart> {
     let last = runs.iter().map(|run| run.history.step()).max();
     let steps = ChartAxis::of_steps(last.unwrap_or(0) as f64);
     let chart = |spec: ChartSpec| spec.chart(runs, &steps);
-    specs().into_iter().filter_map(chart).collect()
+    specs(runs).into_iter().filter_map(chart).collect()
 }
 
 impl ChartSpec {
     fn new(
-        title: &'static str,
+        title: &str,
         scale: Scale,
         curves: impl Fn(&History) -> [Option<&Curve>; 2] + 'static,
     ) -> Self {
         Self {
-            title,
+            title: title.into(),
             scale,
             curves: Box::new(curves),
         }
@@ -122,7 +142,7 @@ impl ChartSpec {
             }
         });
         Some(Chart {
-            title: self.title,
+            title: self.title.clone(),
             unit: if matches!(self.scale, Scale::Percent) {
                 "%"
             } else {

@@ -134,6 +134,8 @@ impl<'a> RunSummary<'a> {
             }
         });
         figures.splice(3..3, own);
+        // The reward is the first of the measures, and says more than the loss.
+        figures[..=3].rotate_right(1);
         let of_answers = |(it, matrix): (&AnswerScores, &ConfusionMatrix)| ClassResults {
             step: it.step,
             scores: matrix.scores(),

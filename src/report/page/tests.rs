@@ -7,8 +7,8 @@ use super::*;
 use crate::{
     config::Settings,
     report::{
-        AnswerScores, ConfusionMatrix, EvalRow, MetricsLine, RecordedSetting, Sample, Thumbnail,
-        TrainRow,
+        AnswerScores, ConfusionMatrix, EvalRow, MetricsLine, RecordedGroup, RecordedSetting,
+        Sample, SampledBatch, SampledCompletion, Thumbnail, TrainRow,
     },
 };
 
@@ -172,4 +172,56 @@ fn a_record_of_a_later_format_is_refused() {
     fs::write(folder.path().join(RunRecord::FILE), r#"{"format": 2}"#).unwrap();
     let error = RunRecord::read(folder.path()).unwrap_err();
     assert!(format!("{error:#}").contains("its format is 2"));
+}
+
+#[test]
+fn rewards_are_charted_by_function_and_sampled_groups_stay_small_and_text() {
+    let metrics = [
+        ("reward", 0.75),
+        ("rewards/<b>/mean", 0.5),
+        ("rewards/short/mean", 0.25),
+    ];
+    let history = history([MetricsLine::Train(TrainRow {
+        step: 1,
+        metrics: metrics.map(|(name, value)| (name.into(), value)).into(),
+        ..TrainRow::default()
+    })]);
+    let completion = SampledCompletion {
+        row: r#"{"prompt": [{"role": "user", "content": "<img src=x>"}], "answer": 4}"#.into(),
+        text: "</pre><script>".to_owned() + &"long ".repeat(1000),
+        rewards: vec![Some(0.125), None],
+        advantage: Some(-1.5),
+        ..SampledCompletion::default()
+    };
+    let batch = SampledBatch {
+        group_size: 16,
+        reward_names: vec!["<b>".into(), "short".into()],
+        completions: vec![completion; 32],
+    };
+    let mut record = RunRecord::default();
+    for step in 1..=40 {
+        (RecordedGroup::of(step, &batch).unwrap()).add_to(&mut record.groups);
+    }
+    let folder = TempDir::new().unwrap();
+    record.write(folder.path()).unwrap();
+    let page = page(&RunRecord::read(folder.path()).unwrap().unwrap(), &history);
+    let mut rest = page.as_str();
+    for part in [
+        "Reward</dt><dd>0.75<",
+        "<h3>Reward<",
+        "<h3>Reward from &lt;b&gt;<",
+        "<h3>Reward from short<",
+        "<h3>Loss<",
+        "<b>Step 40</b>",
+        "<pre>&lt;img src=x&gt;</pre>",
+        "Expected</h4><pre>4<",
+        "Completions: 8 of 16",
+        r#"<td class="n">0.125</td><td class="n">–</td>"#,
+        r#"advantage wrong">-1.5<"#,
+        "<b>Step 1</b>",
+    ] {
+        rest = rest.split_once(part).expect(part).1;
+    }
+    assert_eq!(page.matches("<script>").count(), 1);
+    assert!(page.len() < 200_000, "{}", page.len());
 }

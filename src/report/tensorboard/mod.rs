@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use prost::Message;
 use serde::Serialize;
 
-use super::{RecordedSetting, Sample, secrets::without_secrets};
+use super::{RecordedGroup, RecordedSetting, Sample, secrets::without_secrets};
 use proto::{
     Event, HParamsPluginData, PluginData, Scalar, SessionLog, SessionStartInfo, Summary,
     SummaryMetadata, SummaryValue, TensorProto,
@@ -91,6 +91,18 @@ impl TensorBoard {
             text(&format!("{group}/{number}"), parts.collect())
         });
         self.summarise(step, values.collect())
+    }
+
+    /// Adds a prompt's sampled completions and their rewards, under `completions`.
+    pub fn group(&mut self, step: usize, group: &RecordedGroup) -> Result<()> {
+        let mut parts = format!("**Prompt**\n\n{}\n", verbatim(&group.prompt));
+        for completion in &group.completions {
+            let rewards = (group.reward_names.iter().zip(&completion.rewards))
+                .filter_map(|(name, reward)| Some(format!("{name}: {:.3}\n", (*reward)?)));
+            let shown = String::from_iter(rewards) + &completion.text;
+            parts += &format!("**Completion**\n\n{}\n", verbatim(&shown));
+        }
+        self.summarise(step, vec![text("completions", parts)])
     }
 
     /// Adds the settings, as text and as hyperparameters.

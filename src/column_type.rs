@@ -19,7 +19,7 @@ const MAX_STRUCT_FIELDS: usize = 256;
 
 /// The narrowest type that holds every value of a column exactly.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) enum ColumnType {
+pub enum ColumnType {
     #[default]
     Null,
     Bool,
