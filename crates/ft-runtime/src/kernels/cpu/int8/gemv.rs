@@ -1,7 +1,7 @@
 //! int8 matmuls of a few rows with AVX-512 VNNI, which read the weight in place.
 #![allow(unsafe_code)]
 
-use std::{arch::x86_64::*, ops::Range};
+use std::ops::Range;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
