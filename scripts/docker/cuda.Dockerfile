@@ -25,8 +25,12 @@ FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04
 # because the one in its cudnn variant is older than ft needs.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates ibverbs-providers libibverbs1 \
-        "libcudnn9-cuda-${CUDA_VERSION%%.*}" \
+        "libcudnn9-cuda-${CUDA_VERSION%%.*}" python3-venv \
     && rm -rf /var/lib/apt/lists/*
+# Python runs reward functions. Pass --build-arg PYTHON_PACKAGES="..." for the packages that yours import.
+ARG PYTHON_PACKAGES="math-verify pillow"
+ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH
+RUN python3 -m venv /opt/venv && pip install --no-cache-dir pip $PYTHON_PACKAGES
 COPY --from=build /ft /usr/local/bin/ft
 WORKDIR /workload/work
 ENTRYPOINT ["ft"]

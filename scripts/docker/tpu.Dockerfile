@@ -18,8 +18,12 @@ RUN pip install --no-cache-dir --no-deps --target /wheel "$LIBTPU"
 
 FROM debian:bookworm-slim AS cpu
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates \
+    && apt-get install --yes --no-install-recommends ca-certificates python3-venv \
     && rm -rf /var/lib/apt/lists/*
+# Python runs reward functions. Pass --build-arg PYTHON_PACKAGES="..." for the packages that yours import.
+ARG PYTHON_PACKAGES="math-verify pillow"
+ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH
+RUN python3 -m venv /opt/venv && pip install --no-cache-dir pip $PYTHON_PACKAGES
 COPY --from=build /ft /usr/local/bin/ft
 WORKDIR /workload/work
 ENTRYPOINT ["ft"]

@@ -30,7 +30,7 @@ use crate::{
     checkpoint::PromptFormat,
     config::{Settings, TrainerKind},
     engine::{Engine, KvBudget, Scoring},
-    load::{DataRanks, Loader, MemoryBudget, Purpose, classify_error, model_limits, open_model_on},
+    load::{DataRanks, Loader, MemoryBudget, Purpose, TeacherFiles, classify_error, model_limits, open_model_on},
     objectives::{self, BatchSizes, MetricSums, Objective, PolicyState, Sft, TOKEN_ACCURACY},
     report::{ClassScore, Sample, StopShare, counter, describe_devices, is_nan},
     rewards::RunState,
@@ -77,7 +77,7 @@ pub struct Evaluation {
     pub classes: Vec<ClassScore>,
     /// The number of rows that had a target.
     pub rows: u64,
-    /// The number of tokens that the loss mask keeps.
+    /// The number of tokens that the loss mask keeps, or that were sampled.
     pub targets: usize,
 }
 
@@ -210,6 +210,8 @@ impl Evaluator {
         let files = open_model_on(&settings, scratch.path(), world)?;
         let loader = Loader::on(mesh, &settings, &files, Purpose::Generation, &*backend)?;
         loader.check_trainer(None)?;
+        let teachers = TeacherFiles::open_all(&settings, world)?;
+        let loader = loader.with_teachers(&teachers, &*backend)?.checked_to_fit(&*backend)?;
         let (tokenizer, additions) = crate::load::tokenizer(&settings, &files)?;
         let limits = model_limits(&loader.config, &additions);
         let (data, is_conversational) = Data::for_evaluation(
@@ -221,11 +223,12 @@ impl Evaluator {
         )
         .map_err(classify_error)?;
         loader.check_trainer(data.labels())?;
+        loader.check_teachers(&tokenizer, &[&data])?;
         let prompt_format = PromptFormat::of_data(&data, is_conversational, &tokenizer)?;
         log::info!("Model: {}", settings.model_name_or_path);
         log::info!("Data: {}", data.counts());
 
-        let mut rewards = open_rewards(&settings, &files, &tokenizer, &data)?;
+        let mut rewards = open_rewards(&settings, &files, &tokenizer, [&data])?;
         // Replicas share out sampled completions and not their prompts, so each reads every prompt.
         let data = data.shard(match settings.trainer.samples() {
             true => DataParallelShard::ALL,
@@ -238,7 +241,10 @@ impl Evaluator {
         let (model, stored) = world.local_main_process_first(|| loader.open())?;
         let hardware = describe_devices(mesh, &backend.describe());
         log::info!("Compute: {} on {hardware}", model.precision);
-        let memory = MemoryBudget::new(&settings)?.shared_by(world.local_size());
+        let reward_model = rewards.as_ref().map(|it| it.model_bytes(mesh, &*backend));
+        let memory = MemoryBudget::new(&settings)?
+            .with_reward_model(reward_model.unwrap_or(Ok(0))?)
+            .shared_by(world.local_size());
         let mut free = memory.free_beside(&settings, &model, &*backend);
         let parameters = stored.load_shards(&model, settings.seed, world.rank())?;
         let mut engine = Engine::new(model, backend, parameters)?.in_world(world);
@@ -289,6 +295,9 @@ impl Evaluator {
                 .into_iter()
                 .map(|(name, mean)| (format!("eval_{name}"), mean));
             evaluation.metrics.extend(named);
+            if let Some(&(tokens, _)) = sums.batch_metrics.get("completions/mean_length") {
+                evaluation.targets = tokens.round() as usize;
+            }
         }
         Ok(evaluation)
     }

@@ -136,8 +136,10 @@ impl Forecast {
         };
         let budget = budget.with_tokenizer(workload.vocabulary);
         let (mesh, backend) = (target.mesh, &*target.backend);
+        let reward_model = crate::rewards::RewardModel::open(settings)?;
         let planner = Planner {
             files: &files,
+            reward_model: reward_model.as_ref(),
             teachers: &TeacherFiles::open_configs(settings)?,
             backend,
             workload: &workload,

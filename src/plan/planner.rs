@@ -6,6 +6,7 @@ use super::{lengths::Lengths, search::Plan, workload::Workload};
 use crate::{
     config::Settings,
     load::{Loader, MemoryBudget, Model, Purpose, TeacherFiles},
+    rewards::RewardModel,
 };
 use ft_graph::Mesh;
 use ft_hub::ModelFiles;
@@ -15,6 +16,7 @@ use ft_runtime::backend::Backend;
 pub(super) struct Planner<'a> {
     pub files: &'a ModelFiles,
     pub teachers: &'a [TeacherFiles],
+    pub reward_model: Option<&'a RewardModel>,
     pub backend: &'a dyn Backend,
     pub workload: &'a Workload,
     pub budget: MemoryBudget,
@@ -43,7 +45,11 @@ impl Planner<'_> {
             .model()?;
         let job = settings.for_whole_job(mesh.batch_group().size);
         let lengths = Lengths::new(&job, &model, [longest, self.workload.longest_row]);
-        let plan = (self.budget).best(settings, &model, self.backend, lengths)?;
+        let reward_model = self.reward_model.map(|it| it.bytes(mesh, self.backend));
+        let budget = self
+            .budget
+            .with_reward_model(reward_model.unwrap_or(Ok(0))?);
+        let plan = budget.best(settings, &model, self.backend, lengths)?;
         Ok((model, plan))
     }
 

@@ -139,7 +139,7 @@ def load(index: int, path: str, options: dict[str, Any]) -> dict[str, Any]:
                 f"{sys.executable}. Run ft in the folder that holds it, or add that folder to PYTHONPATH"
             ) from None
         raise WorkerError(
-            f"{describe(error)}\nInstall it for {sys.executable}, or name another interpreter with python=PATH"
+            f"{describe(error)}\nInstall it for {sys.executable}, or name an interpreter with python=PATH"
         ) from None
     module = sys.modules[module_name]
     function = getattr(module, name, None)
@@ -150,7 +150,9 @@ def load(index: int, path: str, options: dict[str, Any]) -> dict[str, Any]:
     if inspect.isclass(function):
         raise WorkerError(f"`{name}` is a class: make an instance of it in the module, and name that")
     reward = Reward(path, function)
-    if unknown := [it for it in options if not reward.takes_all and it not in {p.name for p in reward.parameters}]:
+    if unknown := [
+        it for it in options if not reward.takes_all and it not in {p.name for p in reward.parameters}
+    ]:
         raise WorkerError(f"it has no parameter `{unknown[0]}`")
     reward = functions[index] = Reward(path, functools.partial(function, **options))
     inner = reward.inner
@@ -235,14 +237,14 @@ def set_batch(
         sys.modules["torch"].manual_seed(seed)
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def event_loop() -> Any:
     """One loop serves the whole run, since a client or a semaphore may be bound to it."""
     return importlib.import_module("asyncio").new_event_loop()
 
 
 def call(indices: list[int]) -> list[Any]:
-    """Calls one function, or several asynchronous ones together. Each gives its rewards, or an error's text."""
+    """Calls one function, or several asynchronous ones together. Each gives rewards or an error's text."""
     count = len(batch["prompts"])
 
     async def finish(reward: Reward, pending: Any) -> Any:

@@ -38,6 +38,8 @@ def grade(pairs: list[list[str]]) -> list[tuple[float | None, str, str]]:
             grades.append(judges[0].apply_async(judge, pair).get(SECONDS_PER_ANSWER))
         except multiprocessing.TimeoutError:
             judges.pop().terminate()
-            print(f"warning: an answer was not graded in {SECONDS_PER_ANSWER} s, and scores 0", file=sys.stderr)
+            print(
+                f"warning: an answer was not graded in {SECONDS_PER_ANSWER} s, and scores 0", file=sys.stderr
+            )
             grades.append((0.0, "[timeout]", "[timeout]"))
     return grades

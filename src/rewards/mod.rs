@@ -20,6 +20,8 @@ mod python;
 mod response_content;
 mod response_template;
 mod rule;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::{collections::BTreeMap, fs};
@@ -29,6 +31,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use completion::RewardInput;
+pub use model::RewardModel;
 pub use python::RunState;
 
 use crate::{
@@ -39,8 +42,9 @@ use completion::{DecodedCompletion, Row, columns_of, parse_row};
 use entry::{RewardEntry, RewardKind};
 use ft_config::BadConfig;
 use ft_data::Tokenizer;
+use ft_graph::Mesh;
 use ft_hub::ModelFiles;
-use model::RewardModel;
+use ft_runtime::backend::Backend;
 use python::{PythonRewards, Signature};
 use response_template::ResponseTemplate;
 
@@ -112,8 +116,12 @@ impl Rewards {
         if let Some(python) = &mut rewards.python {
             for (module, file) in python.source_files()? {
                 let hash = xxh3_64(&fs::read(file).unwrap_or_default());
-                rewards.fingerprint.insert(module, format!("{hash:016x}"));
+                let name = format!("Python module `{module}`");
+                rewards.fingerprint.insert(name, format!("{hash:016x}"));
             }
+        }
+        if let Some(model) = &rewards.model {
+            (rewards.fingerprint).insert("model".into(), model.identity()?);
         }
         let names = rewards.entries.iter().filter_map(|it| it.name.clone());
         for name in rewards.model.iter().map(RewardModel::name).chain(names) {
@@ -296,19 +304,24 @@ impl Rewards {
         Ok(())
     }
 
-    /// A hash of each of the user's Python modules that the rewards import.
+    /// What identifies the reward model, and each of the user's Python modules that the rewards import.
     pub fn fingerprint(&self) -> BTreeMap<String, String> {
         self.fingerprint.clone()
     }
 
-    /// Warns of the modules that differ from a checkpoint's [`Self::fingerprint`]. The run goes on, since
+    /// The memory that the reward model takes on each device.
+    pub fn model_bytes(&self, mesh: Mesh, backend: &dyn Backend) -> Result<usize> {
+        (self.model.as_ref()).map_or(Ok(0), |model| model.bytes(mesh, backend))
+    }
+
+    /// Warns of what differs from a checkpoint's [`Self::fingerprint`]. The run goes on, since
     /// the change may be the fix for what stopped it.
     pub fn warn_if_changed(&self, saved: &BTreeMap<String, String>) {
-        for (module, hash) in &self.fingerprint {
-            if saved.get(module).is_some_and(|saved| saved != hash) {
+        for (part, hash) in &self.fingerprint {
+            if saved.get(part).is_some_and(|saved| saved != hash) {
                 log::warn!(
-                    "the reward's Python module `{module}` has changed since the checkpoint was \
-                     saved. The run goes on with the new code"
+                    "the reward's {part} has changed since the checkpoint was saved. The run goes \
+                     on with the new one"
                 );
             }
         }

@@ -1,19 +1,29 @@
 //! A reward model. It is sharded over the policy's mesh, and runs on the policy's backend.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::completion::DecodedCompletion;
 use crate::{
-    checkpoint::ScoreConfig,
+    checkpoint::{RunIdentity, ScoreConfig},
     config::Settings,
-    engine::{Engine, GuestEngine},
+    engine::{
+        Engine, GuestEngine,
+        micro_batch::BatchShape,
+        programs::{self, Task},
+        sharded_state::{FsdpWeights, gathered_weights},
+    },
     generate::{SCORING_BUDGET, score_on},
     load::{Loader, Purpose, classify_error, model_config},
+    objectives::Scores,
 };
 use ft_config::BadConfig;
 use ft_data::{DataSettings, Prompt, Tokenizer};
+use ft_graph::Mesh;
 use ft_hub::ModelFiles;
+use ft_runtime::backend::Backend;
 
 pub struct RewardModel {
     settings: Settings,
@@ -72,6 +82,34 @@ impl RewardModel {
         path.rsplit('/').next().unwrap_or(path).into()
     }
 
+    /// What tells this model from another at the same place.
+    pub fn identity(&self) -> Result<String> {
+        Ok(RunIdentity::name_model(&self.settings, &self.files)?.join(" with "))
+    }
+
+    /// The memory that the weights and a pass take on each device of `mesh`.
+    pub fn bytes(&self, mesh: Mesh, backend: &dyn Backend) -> Result<usize> {
+        let model = self.loader(mesh, backend)?.model()?;
+        let (task, fsdp) = (Task::Evaluate(Arc::new(Scores)), FsdpWeights::Resharded);
+        let shape = BatchShape::largest_bucket(&model, self.budget());
+        let pass = task.pass(&model, shape, self.budget().next_power_of_two(), None);
+        let workspace = backend.workspace_bytes(&programs::graph(&model, &task, &pass, fsdp)?)?;
+        let shards = (model.decoder.parameters.iter()).map(|it| it.bytes_per_rank(mesh));
+        let gathered = gathered_weights(&model, fsdp).into_iter();
+        Ok(workspace + shards.chain(gathered.map(|it| it.1.bytes())).sum::<usize>())
+    }
+
+    fn loader(&self, mesh: Mesh, backend: &dyn Backend) -> Result<Loader<'_>> {
+        let (settings, purpose) = (&self.settings, Purpose::Generation);
+        Loader::without_memory_check(mesh, settings, &self.files, purpose, backend)
+            .context("reward_model_name_or_path")
+    }
+
+    /// The most tokens in a micro-batch.
+    fn budget(&self) -> usize {
+        self.settings.micro_batch_tokens.unwrap_or(SCORING_BUDGET)
+    }
+
     /// Refuses a prompt that the model cannot read.
     pub fn check(&self, prompt: &Value) -> Result<()> {
         ensure!(
@@ -116,23 +154,22 @@ impl RewardModel {
         }
         let (settings, world) = (&self.settings, host.world.clone());
         let engine = world.without_timeout(|| {
-            let (mesh, backend) = (host.model.mesh, &*host.backend);
-            let purpose = Purpose::Generation;
-            let loader =
-                Loader::without_memory_check(mesh, settings, &self.files, purpose, backend)?;
+            let loader = self.loader(host.model.mesh, &*host.backend)?;
             let (model, stored) = world.local_main_process_first(|| loader.open())?;
             let parameters = stored.load_shards(&model, settings.seed, world.rank())?;
             let engine = GuestEngine::new(host, "reward model", model, parameters)?;
             world.barrier().map(|()| engine)
         });
-        Ok((self.engine).insert(engine.context("reward_model_name_or_path")?))
+        Ok(self
+            .engine
+            .insert(engine.context("cannot load the reward model")?))
     }
 
     /// The rewards of this rank's sequences. Every rank must call it, with or without any.
     pub fn score(&mut self, host: &mut Engine, own: Vec<Vec<u32>>) -> Result<Vec<f64>> {
         // TRL pools by the tokenizer's padding token, whatever the model's config names.
         let pad_id = self.tokenizer.pad_id(None)?;
-        let budget = self.settings.micro_batch_tokens.unwrap_or(SCORING_BUDGET);
+        let budget = self.budget();
         let (rank, replicas) = (host.world.rank(), host.model.mesh.batch_group());
         let ranks = host.world.all_gather_object(own)?;
         let first: usize = ranks[..rank].iter().map(Vec::len).sum();

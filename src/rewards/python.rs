@@ -57,7 +57,7 @@ pub struct PythonRewards {
 
 impl PythonRewards {
     pub fn start(settings: &Settings) -> Result<Self> {
-        let advice = "it needs Python 3.8 or later: activate a virtual environment, put python3 on \
+        let advice = "it needs Python 3.9 or later: activate a virtual environment, put python3 on \
                       the PATH, or name an interpreter with python=PATH";
         let named = settings.python.as_deref().map(ft_config::expand_home);
         let timeout = Duration::try_from_secs_f64(settings.reward_timeout).ok();

@@ -2,7 +2,7 @@
 
 The process that ft starts forks at once. The child is the worker. The parent is its guardian: it runs no
 user code, so it can always kill the worker and whatever that started, even after ft itself was killed.
-This file runs on Python 3.8 and later, with the standard library alone.
+This file runs on Python 3.9 and later, with the standard library alone.
 """
 
 from __future__ import annotations

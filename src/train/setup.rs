@@ -131,7 +131,12 @@ fn load(
         }
         return Ok(PreparedRun::Finished(Box::new((settings, folder)), steps));
     }
-    let mut rewards = open_rewards(&settings, &files, &tokenizer, &data.train)?;
+    let mut rewards = open_rewards(
+        &settings,
+        &files,
+        &tokenizer,
+        [&data.train].into_iter().chain(&data.eval),
+    )?;
     let shared = SharedFolder::probe(folder.as_ref(), world)?;
     let newest = || (own_folder()?.checkpoints()).resume_point(&identity, &settings, world);
     let checkpoint = open_together(world, newest)?.flatten();
@@ -154,7 +159,9 @@ fn load(
         true => settings.prompts_per_generation(),
         false => batch_rows,
     };
+    let reward_model = rewards.as_ref().map(|it| it.model_bytes(mesh, &*backend));
     let memory = MemoryBudget::new(&settings)?
+        .with_reward_model(reward_model.unwrap_or(Ok(0))?)
         .shared_by(world.local_size())
         .with_tokenizer(tokenizer.vocabulary())
         .for_data(&data, rows_read);

@@ -11,7 +11,11 @@ use glob::Pattern;
 use image::ImageFormat;
 use serde_json::Value;
 
-use crate::config::Settings;
+use super::python_modules;
+use crate::{
+    config::{Settings, Teachers},
+    rewards::Rewards,
+};
 use ft_data::{
     DataFiles,
     source::{DataSource, SourceSpec},
@@ -121,9 +125,24 @@ impl<'a> FileBundle<'a> {
                 &mut settings.tokenizer_name_or_path,
             ),
             ("chat_template_path", &mut data.chat_template_path),
+            (
+                "reward_model_name_or_path",
+                &mut settings.reward_model_name_or_path,
+            ),
         ];
         for (key, name) in others {
             name.iter_mut().try_for_each(|name| bundle.add(key, name))?;
+        }
+        let teachers = match &mut settings.teacher_model_name_or_path {
+            None => Vec::new(),
+            Some(Teachers::One(name)) => vec![name],
+            Some(Teachers::ById(names)) => names.values_mut().collect(),
+        };
+        for name in teachers {
+            bundle.add("teacher_model_name_or_path", name)?;
+        }
+        for module in Rewards::python_modules(settings)? {
+            bundle.add_module(&module)?;
         }
         if let Some(checkpoint) = &mut settings.resume_from_checkpoint {
             let mut name = checkpoint.to_string_lossy().into_owned();
@@ -181,6 +200,26 @@ impl<'a> FileBundle<'a> {
             *name = path_in_pod(&path)?.to_string_lossy().into_owned();
         }
         self.named.push(setting);
+        Ok(())
+    }
+
+    /// Adds a reward's Python module and the user's modules that it imports. Those on `PYTHONPATH` go
+    /// into the pod's working folder too, so the pod needs no such variable.
+    fn add_module(&mut self, module: &str) -> Result<()> {
+        let files = python_modules::files_of(module, &python_modules::search_path());
+        if files.is_empty() {
+            log::warn!(
+                "the reward's module `{module}` is not in this folder or on PYTHONPATH, so it is not \
+                 sent, and the image must have it"
+            );
+        }
+        for (place, file) in files {
+            let setting = format!("reward_funcs={}", place.display());
+            (self.add_file(Path::new(".").join(place), file)).context(setting.clone())?;
+            if !self.named.contains(&setting) {
+                self.named.push(setting);
+            }
+        }
         Ok(())
     }
 

@@ -13,6 +13,7 @@ mod job;
 mod json;
 mod model_access;
 mod name;
+mod python_modules;
 mod secret;
 mod submission;
 mod tool;

@@ -43,7 +43,17 @@ pub(super) fn check(settings: &Settings, pods: &RenderedJob, secret: &KubeSecret
             && !Path::new(name).exists()
             && !is_reachable(&pods.working_folder.join(name), &pods.durable)
     };
-    for (name, revision) in models(settings).filter(|(name, _)| is_on_the_hub(name)) {
+    let teachers = settings.teachers()?;
+    let teachers = (teachers.iter()).map(|it| {
+        (
+            it.name_or_path.as_str(),
+            it.revision.as_deref().unwrap_or("main"),
+        )
+    });
+    for (name, revision) in models(settings)
+        .chain(teachers)
+        .filter(|(name, _)| is_on_the_hub(name))
+    {
         match (refusal(&hub, token.as_deref(), name, revision), differing) {
             (Ok(None), _) => {}
             (Err(error), _) => {
@@ -62,15 +72,22 @@ pub(super) fn check(settings: &Settings, pods: &RenderedJob, secret: &KubeSecret
     Ok(())
 }
 
-/// The name and revision of the model and the tokenizer that the settings ask for.
+/// The name and revision of the model, the tokenizer and the reward model that the settings ask for.
 fn models(settings: &Settings) -> impl Iterator<Item = (&str, &str)> {
     let model = match settings.scratch_shape() {
         Some(shape) => shape.contains('/').then_some(shape),
         None => Some(settings.model_name_or_path.as_str()),
     };
     let revision = settings.model_revision.as_deref().unwrap_or("main");
-    let tokenizer = settings.tokenizer_name_or_path.as_deref();
-    (model.map(|name| (name, revision)).into_iter()).chain(tokenizer.map(|name| (name, "main")))
+    let others = [
+        &settings.tokenizer_name_or_path,
+        &settings.reward_model_name_or_path,
+    ];
+    let others = others
+        .into_iter()
+        .flatten()
+        .map(|name| (name.as_str(), "main"));
+    model.map(|name| (name, revision)).into_iter().chain(others)
 }
 
 /// If the Hub refuses a model to the holder of `token`, the reason and the remedy.

@@ -293,3 +293,20 @@ fn doctor_is_a_job_that_needs_no_output_and_is_not_restarted() {
         0
     );
 }
+
+#[test]
+#[ignore = "needs helm"]
+fn a_rewards_modules_travel_with_the_job() {
+    let sandbox = crate::rewards::sandbox("import os\nfrom shared import checks");
+    sandbox.write("lib/shared/checks.py", "");
+    sandbox.write("unused.py", "");
+    sandbox.write("judge/config.json", "{}");
+    let line = "grpo --config config.yaml --nodes 2 output_dir=gs://a/b model_name_or_path=a/b \
+                reward_model_name_or_path=judge reward_funcs=[mine.reward,installed.reward]";
+    let printed = run(ft(&sandbox, line).arg("--dry-run").env("PYTHONPATH", "lib")).succeeds();
+    assert_says(&printed.stderr, &["`installed`", "the image must have it"]);
+    let manifests = Manifests(serde_saphyr::from_multiple(&printed.stdout).unwrap());
+    let expected = "judge/config.json mine.py rows.jsonl shared/checks.py".split(' ');
+    assert_eq!(manifests.files(), expected.map(String::from).collect());
+    assert_eq!(manifests.settings().trainer, ft::TrainerKind::Grpo);
+}
