@@ -28,5 +28,5 @@ eval_steps: 16
 num_generations_eval: 4
 per_device_eval_batch_size: 64
 # Neither sum is in the training data.
-sample_prompts: ["What is 8 plus 12?", "Add 14 and 17."]
+sample_prompts: ["What is 8 plus 12?", "What is the sum of 13 and 14?"]
 sample_max_new_tokens: 20

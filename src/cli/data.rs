@@ -66,9 +66,14 @@ impl Args {
                 .try_for_each(|example| print_json(&with_labels(&example?, view)));
         }
         if self.examples > 0 && view.task == DataTask::Prompts {
-            print(
-                "The model continues each prompt. The columns below it go to the reward functions.\n\n",
-            )?;
+            print(match settings.trainer.has_rewards() {
+                true => {
+                    "The model continues each prompt. The columns below it go to the rewards.\n\n"
+                }
+                false => {
+                    "The model continues each prompt, and never sees the columns below it.\n\n"
+                }
+            })?;
         } else if self.examples > 0 {
             print(match view.task {
                 DataTask::LanguageModeling => "Tokens with a loss are ",

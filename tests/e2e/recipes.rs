@@ -55,7 +55,13 @@ fn train_each_with_debug(more: &str) {
 
         let steps = Metrics::read(sandbox.path("run")).train;
         assert!(steps.len() > 1, "{name} logged {steps:?}");
-        for key in ["loss", "grad_norm"] {
+        // GRPO's loss has either sign, since advantages cancel within each group.
+        let measure = if name.contains("grpo") {
+            "reward"
+        } else {
+            "loss"
+        };
+        for key in [measure, "grad_norm"] {
             let values = column(&steps, key);
             assert!(
                 values.iter().all(|&value| value > 0.0),
@@ -130,6 +136,24 @@ fn dpo_quickstart_teaches_the_real_smollm2() {
     for sample in samples {
         let offers = |when: &str| sample[when]["text"].as_str().unwrap().contains("I will");
         assert!(!offers("before") && offers("latest"), "{sample}");
+    }
+}
+
+#[test]
+#[ignore = "needs the Hub"]
+fn grpo_quickstart_teaches_the_real_smollm2() {
+    let sandbox = Sandbox::online();
+    let rows = first_and_last_evaluation(&sandbox, "grpo-quickstart");
+    let [right, length] = ["rewards/numeric_answer/mean", "completions/mean_length"]
+        .map(|name| column(&rows, &format!("eval_{name}")));
+    assert!(right[0] <= 0.2 && right[1] >= 0.5, "{right:?}");
+    assert!(length[0] >= 16.0 && length[1] <= 13.0, "{length:?}");
+    let record = read_json(sandbox.path("run/report.json"));
+    let samples = record["samples"].as_array().unwrap();
+    assert_eq!(samples.len(), 2);
+    for sample in samples {
+        let length = |when: &str| sample[when]["text"].as_str().unwrap().len();
+        assert!(length("latest") < length("before"), "{sample}");
     }
 }
 

@@ -40,6 +40,8 @@ pub struct Counts {
     pub shared: Option<u64>,
     /// Whether the rows are windows of token data, among which repeats are not looked for.
     pub are_windows: bool,
+    /// Whether the rows are prompts to sample from, which have no loss mask and are never cut.
+    pub are_prompts: bool,
     /// Rows after packing, if they are packed.
     pub packed_rows: Option<u64>,
     /// How many examples have each length.
@@ -110,12 +112,15 @@ impl fmt::Display for Counts {
         if self.images > 0 {
             write!(f, ", {} images", HumanCount(self.images))?;
         }
+        write!(f, ", {} tokens", HumanCount(self.tokens))?;
+        let [supervised, cut] = [self.supervised_tokens, self.cut.rows].map(HumanCount);
+        match self.are_prompts {
+            true => write!(f, " in the prompts; "),
+            false => write!(f, ", {supervised} supervised; {cut} cut, "),
+        }?;
         write!(
             f,
-            ", {} tokens, {} supervised; {} cut, {} dropped, {} duplicated",
-            HumanCount(self.tokens),
-            HumanCount(self.supervised_tokens),
-            HumanCount(self.cut.rows),
+            "{} dropped, {} duplicated",
             HumanCount(self.dropped.rows),
             HumanCount(self.duplicated),
         )?;

@@ -1,13 +1,16 @@
 //! A prompt's row as reward functions get it: its `prompt`, its images and every other column.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use anyhow::Result;
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::image::ImageSource;
 use crate::row::Fields;
+use crate::source::CsvDialect;
 
 /// A row as it is stored beside its prompt's tokens.
 #[derive(Deserialize, Serialize)]
@@ -27,12 +30,29 @@ enum CellType {
     Integer,
     Float,
     Text,
+    /// Text, though some cells are numbers or look like them.
+    Mixed,
 }
 
 impl CellType {
     /// Digits with a leading zero, or too many for an integer, are a code whose spelling matters.
-    fn of(cell: &str) -> Self {
+    fn of(cell: &str, dialect: CsvDialect) -> Self {
+        static GROUPED: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+            [
+                r"^-?[\d.]*\d([,\s]\d[\d.]*)+$",
+                r"^-?[1-9]\d{0,2}(\.\d{3})+$",
+            ]
+            .map(|pattern| Regex::new(pattern).expect("a valid pattern"))
+        });
+        // Spreadsheets write semicolons where the comma is the decimal mark, and the point groups digits.
+        let patterns = 1 + usize::from(dialect.separator == Some(b';'));
         match typed(cell) {
+            _ if GROUPED[..patterns]
+                .iter()
+                .any(|it| it.is_match(cell.trim())) =>
+            {
+                Self::Mixed
+            }
             Some(Value::Bool(_)) => Self::Boolean,
             Some(number) if !number.is_f64() => Self::Integer,
             Some(_) if cell.contains(['.', 'e', 'E']) => Self::Float,
@@ -45,13 +65,13 @@ impl CellType {
             (Self::Unknown, only) | (only, Self::Unknown) => only,
             (Self::Integer, Self::Float) | (Self::Float, Self::Integer) => Self::Float,
             _ if self == other => self,
-            _ => Self::Text,
+            _ => Self::Mixed,
         }
     }
 
     fn convert(self, cell: &Value) -> Option<Value> {
         match self {
-            Self::Unknown | Self::Text => None,
+            Self::Unknown | Self::Text | Self::Mixed => None,
             Self::Boolean | Self::Integer => typed(cell.as_str()?),
             Self::Float => Some(typed(cell.as_str()?)?.as_f64()?.into()),
         }
@@ -73,10 +93,16 @@ fn typed(cell: &str) -> Option<Value> {
 pub struct RewardColumns(BTreeMap<String, CellType>);
 
 impl RewardColumns {
-    pub fn of(fields: &Fields, is_untyped: bool) -> Self {
+    /// The columns of one row. `dialect` is that of its file, if that is CSV or TSV.
+    pub fn of(fields: &Fields, dialect: Option<CsvDialect>) -> Self {
         let column = |(name, cell): (&String, &Value)| {
-            let text = cell.as_str().filter(|_| is_untyped && name != "prompt");
-            (name.clone(), text.map_or(CellType::Unknown, CellType::of))
+            let text = cell.as_str().filter(|_| name != "prompt").zip(dialect);
+            (
+                name.clone(),
+                text.map_or(CellType::Unknown, |(text, dialect)| {
+                    CellType::of(text, dialect)
+                }),
+            )
         };
         Self(fields.iter().map(column).collect())
     }
@@ -85,6 +111,17 @@ impl RewardColumns {
         for (name, kind) in later.0 {
             let known = self.0.entry(name).or_insert(kind);
             *known = known.with(kind);
+        }
+    }
+
+    /// Warns of each column that a reward function may expect to hold numbers.
+    pub fn warn_of_mixed(&self) {
+        for (name, _) in self.0.iter().filter(|(_, kind)| **kind == CellType::Mixed) {
+            log::warn!(
+                "the rewards get the column `{}` as text, since only some of its cells, or none, are \
+                 plain numbers such as 1200.5 or booleans",
+                name.escape_debug()
+            );
         }
     }
 

@@ -21,7 +21,7 @@ struct Guide {
     writes: &'static [&'static str],
 }
 
-const GUIDES: [Guide; 15] = [
+const GUIDES: [Guide; 16] = [
     Guide {
         name: "chat-model",
         prepare: |sandbox, page| write_sample(sandbox, page, "jsonl", "chats.jsonl"),
@@ -77,6 +77,17 @@ const GUIDES: [Guide; 15] = [
         shorten: "",
         prints: &["32 × ", "gs://my-project-ft-runs/paligemma2"],
         writes: &[],
+    },
+    Guide {
+        name: "grpo",
+        prepare: |sandbox, page| write_sample(sandbox, page, "jsonl", "problems.jsonl"),
+        shorten: "max_steps=2 max_completion_length=4 num_generations_eval=2 sample_max_new_tokens=4",
+        prints: &[
+            "answer: ",
+            "numeric_answer",
+            "Using the run's system_prompt",
+        ],
+        writes: &["grpo-model/config.json", "runs/rloo/adapter_config.json"],
     },
     Guide {
         name: "less-memory",

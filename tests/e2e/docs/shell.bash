@@ -29,8 +29,8 @@ ft() {
     case $* in
         doctor | jobs\ * | push\ *) "$FT" "$@" --help >/dev/null ;;
         *://*) "$FT" "$@" $DRY_RUN ;;
-        *backend=pjrt*) "$FT" "$@" --dry-run >/dev/null ;;
-        train\ * | recipe\ * | dpo\ * | kto\ * | reward\ * | classify\ *) "$FT" "$@" $SHORTEN ;;
+        *backend=pjrt* | *my_rewards.*) "$FT" "$@" --dry-run >/dev/null ;;
+        train\ * | recipe\ * | dpo\ * | kto\ * | reward\ * | classify\ * | grpo\ *) "$FT" "$@" $SHORTEN ;;
         generate\ runs/reward\ * | *classified.csv) "$FT" "$@" ;;
         generate\ *) "$FT" "$@" --max-new-tokens 4 ;;
         serve\ *) read -r url < <(exec "$FT" "$@" --port 0) && kill $! && echo "$url" ;;

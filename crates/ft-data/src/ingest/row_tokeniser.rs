@@ -107,7 +107,7 @@ impl RowTokeniser<'_> {
                             .into(),
                     ],
                     label: None,
-                    columns: RewardColumns::of(&row.columns, is_untyped),
+                    columns: RewardColumns::of(&row.columns, chunk.csv_dialect()),
                     attachment: Attachment {
                         images: row.images,
                         answers: Vec::new(),

@@ -266,6 +266,7 @@ impl Data {
             processor.cloned(),
             sharing.as_ref().map(|it| it.files.clone()),
         )?;
+        ingest.columns.warn_of_mixed();
         let store = Arc::new(store.with_columns(std::mem::take(&mut ingest.columns)));
 
         mixture::apply_fractions(&mut train_rows, &fractions);

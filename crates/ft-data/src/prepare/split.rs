@@ -91,7 +91,10 @@ impl SplitBuilder {
                 _ => 1,
             },
             truncates_image_rows: false,
-            counts: Counts::default(),
+            counts: Counts {
+                are_prompts,
+                ..Counts::default()
+            },
         }
     }
 

@@ -268,6 +268,17 @@ fn a_csv_column_is_numbers_or_booleans_only_if_all_its_cells_are() {
 }
 
 #[test]
+fn numbers_with_other_marks_stay_as_they_are_written() {
+    let text = "prompt;count;size\na;5;0,5\nb;1.210;2\n";
+    let data = prepare_files(&BYTE_LEVEL, &[("rows.csv", text.into())], &grpo(json!({})));
+    let expected = json!([
+        {"prompt": "a", "count": "5", "size": "0,5"},
+        {"prompt": "b", "count": "1.210", "size": "2"},
+    ]);
+    assert_eq!(rows_of(&data.unwrap().train), expected);
+}
+
+#[test]
 fn a_mixture_gives_every_row_the_columns_of_all() {
     let files = [
         ("a.jsonl", lines(&json!([{"prompt": "a", "answer": 1}]))),
