@@ -38,15 +38,6 @@ pub(super) const KEYS: &[&str] = &[
     "ddp_timeout",
 ];
 
-/// The keys with which trainers sample, for which `ft generate` has flags.
-const SAMPLING_KEYS: [&str; 5] = [
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-];
-
 /// The help of the positional argument `settings`.
 pub(super) fn help() -> String {
     format!("`key=value`, for any of {}", KEYS.join(", "))
@@ -95,10 +86,6 @@ fn check(command: &str, word: &str, keys: &[&str]) -> Result<()> {
         _ if !Settings::starts_setting(word) => {
             bail!("`{name}` is neither a flag nor a setting: see `ft {command} --help`")
         }
-        Some(key) if command == "generate" && SAMPLING_KEYS.contains(&key.as_str()) => bail!(
-            "`{key}` is a setting of training: for `ft generate`, use the flag --{}",
-            key.replace('_', "-")
-        ),
         Some(key) if !keys.contains(&key.as_str()) => bail!(
             "`{key}` has no effect on `ft {command}`, whose settings are {}",
             keys.join(", ")

@@ -50,7 +50,12 @@ impl Settings {
 
     /// The key `name`, with the default that `trainer` gives it.
     pub fn describe_for(trainer: TrainerKind, name: &str) -> Option<Description> {
-        Some(supported_key(name)?.describe_in(&Self::for_trainer(trainer)))
+        let (key, defaults) = (supported_key(name)?, Self::for_trainer(trainer));
+        let mut description = key.describe_in(&defaults);
+        if name == "loss_type" {
+            description.default = defaults.loss_type.first().cloned();
+        }
+        Some(description)
     }
 
     /// Every setting of the trainer, as a config that resolves to these settings again.

@@ -1,17 +1,37 @@
 //! Warns of the two ways in which a run with rewards goes on and learns nothing.
 
+use std::collections::VecDeque;
+
 use super::rollouts::{SampledBatch, is_ranked};
 
-/// How many generation batches in a row must show a fault before it is reported.
+/// The generation batches over which a fault must show before it is reported.
 const PATIENCE: usize = 10;
-/// The share of a batch's completions from which on it counts as truncated.
+/// The share of truncated completions from which on they are reported.
 const NEARLY_ALL: f64 = 0.9;
 
-/// Counts the generation batches in a row that had no advantage, and those that were nearly all truncated.
+/// Watches the newest generation batches, and reports each fault once.
 #[derive(Default)]
 pub struct StallCheck {
-    without_advantage: usize,
-    truncated: usize,
+    without_advantage: Fault,
+    truncated: Fault,
+}
+
+/// How much of each of the newest batches had a fault.
+#[derive(Default)]
+struct Fault {
+    shares: VecDeque<f64>,
+    is_reported: bool,
+}
+
+impl Fault {
+    /// Adds a batch's share. It is true the first time that the mean reaches `limit`.
+    fn becomes_due(&mut self, share: f64, limit: f64) -> bool {
+        self.shares.push_front(share);
+        self.shares.truncate(PATIENCE);
+        let mean = self.shares.iter().sum::<f64>() / PATIENCE as f64;
+        let is_due = self.shares.len() == PATIENCE && mean >= limit;
+        is_due && !std::mem::replace(&mut self.is_reported, true)
+    }
 }
 
 impl StallCheck {
@@ -21,12 +41,9 @@ impl StallCheck {
         if all.is_empty() || batch.reward_names.is_empty() {
             return Vec::new();
         }
-        let lasts = |count: &mut usize, is_faulty: bool| {
-            *count = if is_faulty { *count + 1 } else { 0 };
-            *count == PATIENCE
-        };
         let mut warnings = Vec::new();
-        if lasts(&mut self.without_advantage, !batch.groups().any(is_ranked)) {
+        let is_flat = !batch.groups().any(is_ranked);
+        if self.without_advantage.becomes_due(is_flat.into(), 1.0) {
             warnings.push(format!(
                 "in the last {PATIENCE} generation batches, the completions of each prompt all had \
                  the same reward, which teaches nothing. Unless the task is solved, give partial \
@@ -34,10 +51,8 @@ impl StallCheck {
             ));
         }
         let truncated = all.iter().filter(|it| it.is_truncated).count();
-        if lasts(
-            &mut self.truncated,
-            truncated as f64 >= NEARLY_ALL * all.len() as f64,
-        ) {
+        let share = truncated as f64 / all.len() as f64;
+        if self.truncated.becomes_due(share, NEARLY_ALL) {
             warnings.push(format!(
                 "in the last {PATIENCE} generation batches, nearly all completions were cut off \
                  before they ended, so the rewards score unfinished text. Raise \
@@ -70,6 +85,6 @@ mod tests {
             });
             warned.extend(warnings.iter().map(|it| (step, it.contains("cut off"))));
         }
-        assert_eq!(warned, [(15, false), (18, true)]);
+        assert_eq!(warned, [(15, false), (17, true)]);
     }
 }

@@ -52,7 +52,7 @@ fn a_key_or_a_value_of_another_trainer_is_refused_by_name() {
             "loss_type: nll",
             "run.yaml:1: loss_type: is a setting of",
         ),
-        ("grpo", "beta: 0", "trainer: `grpo` is not supported"),
+        ("ppo", "beta: 0", "trainer: `ppo` is not supported"),
     ] {
         assert_refused(resolve(line, &[&format!("trainer={trainer}")]), expected);
     }

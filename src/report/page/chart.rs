@@ -124,6 +124,10 @@ impl ChartSpec {
         let points = || curves.iter().flat_map(|(.., curve)| &curve.points);
         let low = points().map(|point| point.low).reduce(f64::min)?;
         let high = points().map(|point| point.high).reduce(f64::max)?;
+        // No ratio is ever clipped in a run that samples anew for each step.
+        if self.title.starts_with("Clipped") && high == 0.0 {
+            return None;
+        }
         let values = ChartAxis::of_values(low, high, self.scale);
 
         let place =

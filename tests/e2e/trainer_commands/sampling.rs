@@ -86,7 +86,8 @@ fn a_run_that_learns_nothing_says_why() {
 #[test]
 fn trls_example_command_lines_run() {
     let examples = [
-        "grpo --num_processes 2 --accelerate_config zero2",
+        "grpo --config example.yaml",
+        "rloo --num_processes 2 --accelerate_config zero2",
         "grpo --num_generations 32 --per_device_train_batch_size 32 --use_peft --log_completions \
          --use_transformers_continuous_batching",
         "grpo --learning_rate 1e-5 --dtype bfloat16 --use_vllm --vllm_mode colocate --use_peft \
@@ -103,6 +104,8 @@ fn trls_example_command_lines_run() {
          --gradient_accumulation_steps 8 --num_train_epochs 1 --use_peft --lora_r 64 --lora_alpha 16",
     ];
     let sandbox = sandbox();
+    let config = "num_processes: 2\naccelerate_config: zero3\n";
+    sandbox.write("example.yaml", config);
     let tuning = "max_steps=2 learning_rate=1e-2 output_dir=teacher dataset_name=builtin:dates";
     ft(
         &sandbox,
@@ -123,14 +126,19 @@ fn trls_example_command_lines_run() {
 #[test]
 fn the_help_and_a_dry_run_show_each_trainers_own_keys() {
     let sandbox = sandbox();
-    for (trainer, own, other) in [
-        ("grpo", "loss_type=dapo", "teacher_model"),
-        ("rloo", "num_generations=2", "scale_rewards"),
-        ("distillation", "beta=1", "reward_funcs"),
+    let teacher = "teacher_model_name_or_path=llama";
+    for (trainer, feedback, own, other) in [
+        ("grpo", REWARDS, "loss_type=dapo", "teacher_model"),
+        ("rloo", REWARDS, "num_generations=2", "scale_rewards"),
+        ("distillation", teacher, "beta=1", "reward_funcs"),
     ] {
         let help = ft(&sandbox, &format!("{trainer} --help")).stdout;
         assert_has(&help, &[own, "--nodes"]);
-        let dry_run = ft(&sandbox, &format!("{trainer} {PROMPTS} --dry-run")).stdout;
+        let dry_run = ft(
+            &sandbox,
+            &format!("{trainer} {PROMPTS} {feedback} --dry-run"),
+        )
+        .stdout;
         assert_has(&dry_run, &["max_completion_length: 6\n"]);
         assert!(!dry_run.contains(&format!("\n{other}")), "{dry_run}");
     }
