@@ -8,7 +8,7 @@ use candle_core::{Device, Tensor};
 
 pub use super::batch_shape::BatchShape;
 use super::{context::ContextShard, packed_tokens::PackedTokens, packing::Packing};
-use crate::objectives::Objective;
+use crate::objectives::{Objective, count_targets};
 use ft_data::Example;
 use ft_graph::{Feeds, passes::unrolled_feed, random};
 use ft_models::{
@@ -33,7 +33,8 @@ impl<'a> MicroBatch<'a> {
 
     /// The feeds of the model and of the objective. Dropout is keyed by `step_key`, the example and
     /// the position, so its masks do not depend on how the batch was split. A shared token has the
-    /// masks of the first example that holds it.
+    /// masks of the first example that holds it. The completions of a prompt may be divided in any way,
+    /// so that prompt's masks are keyed by its place in the batch.
     pub fn feeds(
         &self,
         decoder: &Decoder,
@@ -59,9 +60,17 @@ impl<'a> MicroBatch<'a> {
                     example.input_ids.len(),
                 );
                 unrolled.push(starts[part.source], own.start, own.len());
-                let key = random::key(&[step_key.into(), example.id]);
-                let keys = |rows: usize| (0..rows as u32).map(|row| random::fold(key, row));
-                token_keys.extend(keys(own.end).skip(own.start));
+                let own_key = random::key(&[step_key.into(), example.id]);
+                let (prompt_key, prompt) = match objective.on_policy() {
+                    Some(_) => (
+                        random::key(&[step_key.into(), example.batch_row as u64, 0]),
+                        (example.input_ids.len() - count_targets(example)).saturating_sub(1),
+                    ),
+                    None => (own_key, 0),
+                };
+                let key = |row: usize| if row < prompt { prompt_key } else { own_key };
+                token_keys.extend(own.clone().map(|row| random::fold(key(row), row as u32)));
+                let keys = |rows: usize| (0..rows as u32).map(|row| random::fold(prompt_key, row));
                 lengths.extend(repeat_n(example.input_ids.len() as f32, own.len()));
                 patch_keys.extend(keys(image_tokens * patches));
                 image_keys.extend(keys(image_tokens));

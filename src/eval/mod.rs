@@ -30,7 +30,10 @@ use crate::{
     checkpoint::PromptFormat,
     config::{Settings, TrainerKind},
     engine::{Engine, KvBudget, Scoring},
-    load::{DataRanks, Loader, MemoryBudget, Purpose, TeacherFiles, classify_error, model_limits, open_model_on},
+    load::{
+        DataRanks, Loader, MemoryBudget, Purpose, TeacherFiles, classify_error, model_limits,
+        open_model_on,
+    },
     objectives::{self, BatchSizes, MetricSums, Objective, PolicyState, Sft, TOKEN_ACCURACY},
     report::{ClassScore, Sample, StopShare, counter, describe_devices, is_nan},
     rewards::RunState,
@@ -211,7 +214,9 @@ impl Evaluator {
         let loader = Loader::on(mesh, &settings, &files, Purpose::Generation, &*backend)?;
         loader.check_trainer(None)?;
         let teachers = TeacherFiles::open_all(&settings, world)?;
-        let loader = loader.with_teachers(&teachers, &*backend)?.checked_to_fit(&*backend)?;
+        let loader = loader
+            .with_teachers(&teachers, &*backend)?
+            .checked_to_fit(&*backend)?;
         let (tokenizer, additions) = crate::load::tokenizer(&settings, &files)?;
         let limits = model_limits(&loader.config, &additions);
         let (data, is_conversational) = Data::for_evaluation(

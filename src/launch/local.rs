@@ -90,7 +90,14 @@ pub fn run<W: Work>(
 /// For a dry run: refuses a mesh that does not divide the job's devices. If the device count is only this
 /// machine's default, it warns instead, since the settings may be meant for another machine.
 pub fn check_mesh(settings: &Settings, nodes: &Nodes, asked: Option<usize>) -> Result<()> {
-    let check = |size| settings.mesh(size).map(drop).map_err(BadConfig::mark);
+    let check = |size| {
+        let replicas = settings
+            .mesh(size)
+            .map_err(BadConfig::mark)?
+            .batch_group()
+            .size;
+        settings.for_whole_job(replicas).check_generation_batch()
+    };
     let nodes = match nodes {
         Nodes::Local(nodes) => *nodes,
         Nodes::Launched(cluster) => match cluster.role {

@@ -20,6 +20,8 @@ use ft_runtime::backend::{Backend, Native};
 /// A decoding pass waits for memory, and so takes as long as one of this many tokens would at least.
 const CPU_DECODE_ROWS: usize = 16;
 const ACCELERATOR_DECODE_ROWS: usize = 256;
+/// The bytes, for each layer, of the programs that a run compiles as it meets completions of many lengths.
+const PROGRAM_BYTES_PER_LAYER: usize = 4 << 20;
 
 /// How one device samples its share of a generation batch.
 pub(super) struct SamplingLoad<'a> {
@@ -40,6 +42,12 @@ impl SamplingLoad<'_> {
     /// The KV cache in which no sequence waits for another, even if all reach their limit.
     pub fn full_cache_bytes(&self) -> usize {
         KvCost::of(self.model).bytes(self.sequences(), self.lengths.example)
+    }
+
+    /// The device's memory that compiled programs take. An accelerator's lie on its host.
+    pub fn program_bytes(&self) -> usize {
+        let layers = self.model.decoder.text.layers.len();
+        usize::from(self.backend.accelerator().is_none()) * layers * PROGRAM_BYTES_PER_LAYER
     }
 
     /// The working memory of the largest pass, or of its logits.

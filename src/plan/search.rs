@@ -365,6 +365,7 @@ impl MemoryBudget {
             };
             memory.kv_cache = KvCost::of(model).bytes(1, lengths.example);
             memory.sampling = Some(load.workspace_bytes()?);
+            memory.other += load.program_bytes();
         }
         Ok(memory)
     }

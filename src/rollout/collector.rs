@@ -28,22 +28,24 @@ const MAX_PROGRAMS: usize = 256;
 /// The rows in which a reward looks for its columns before the run starts.
 const CHECKED_ROWS: u64 = 16;
 
-/// Starts the trainer's rewards, if it has any, and checks that they find their columns in `data`. It
-/// needs no weights.
-pub fn open_rewards(
+/// Starts the trainer's rewards, if it has any, and checks that they find their columns in each of
+/// the `splits`. It needs no weights.
+pub fn open_rewards<'a>(
     settings: &Settings,
     files: &ModelFiles,
     tokenizer: &Tokenizer,
-    data: &Dataset,
+    splits: impl IntoIterator<Item = &'a Dataset>,
 ) -> Result<Option<Rewards>> {
     if !settings.trainer.has_rewards() {
         return Ok(None);
     }
     let mut rewards = Rewards::open(settings)?;
     rewards.read_model(files, tokenizer)?;
-    let first = data.examples_in(0..data.example_count().min(CHECKED_ROWS));
-    let first = first.collect::<Result<Vec<_>>>()?;
-    rewards.check_rows(&first.iter().map(row_of).collect::<Result<Vec<_>>>()?)?;
+    for data in splits {
+        let first = data.examples_in(0..data.example_count().min(CHECKED_ROWS));
+        let first = first.collect::<Result<Vec<_>>>()?;
+        rewards.check_rows(&first.iter().map(row_of).collect::<Result<Vec<_>>>()?)?;
+    }
     Ok(Some(rewards))
 }
 

@@ -18,5 +18,7 @@ mod source;
 
 pub use collector::{Collector, open_rewards};
 pub use held_out::HeldOut;
+#[cfg(test)]
+pub use sampler::CompletionSampler;
 pub use schedule::GenerationSchedule;
 pub use source::RolloutSource;

@@ -13,6 +13,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rand::{Rng, SeedableRng};
 use serde_json::Value;
 
 use crate::support::{Finished, Sandbox, fixture, json_lines, read_text, run};
@@ -179,6 +180,40 @@ pub fn resumes(sandbox: &Sandbox, output: &str, settings: &str, step: usize) -> 
     };
     assert!(log.lines().any(is_it), "{log}");
     log
+}
+
+/// Trains into `whole`, and then again with at least this many `kills` at random moments. Asserts that
+/// each such run ends as the unbroken one, with the `last` two checkpoints.
+pub fn survives_random_kills(sandbox: &Sandbox, settings: &str, kills: usize, last: [usize; 2]) {
+    let wanted = std::env::var("FT_TEST_KILLS").map_or(kills, |kills| kills.parse().unwrap());
+    let began = Instant::now();
+    train(sandbox, "whole", settings).succeeds();
+    let (whole, mut random) = (began.elapsed(), rand_chacha::ChaCha8Rng::seed_from_u64(5));
+
+    let (mut kills, mut resumed) = (0, 0);
+    for number in 0.. {
+        let output = format!("run{number}");
+        while kills < wanted || resumed == 0 {
+            let had_checkpoint =
+                sandbox.path(&output).exists() && !checkpoints(&sandbox.path(&output)).is_empty();
+            let mut running = Running::start(&mut command(sandbox, &output, settings));
+            std::thread::sleep(whole.mul_f64(random.random_range(0.0..0.8)));
+            running.0.kill().unwrap();
+            match running.0.wait().unwrap().code() {
+                Some(0) => break,
+                Some(code) if cfg!(unix) => {
+                    panic!("a start failed with {code} after {kills} kills")
+                }
+                _ => (kills, resumed) = (kills + 1, resumed + usize::from(had_checkpoint)),
+            }
+        }
+        train(sandbox, &output, settings).succeeds();
+        assert_same(sandbox, &output, "whole");
+        assert_eq!(checkpoints(&sandbox.path(&output)), last);
+        if kills >= wanted && resumed > 0 {
+            break;
+        }
+    }
 }
 
 /// Sends a signal, such as `TERM`, to a process that the test has started.
