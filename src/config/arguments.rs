@@ -51,6 +51,16 @@ pub enum Teachers {
     ById(BTreeMap<String, String>),
 }
 
+impl Teachers {
+    /// Each teacher's Hub id or path.
+    pub fn names_mut(&mut self) -> Vec<&mut String> {
+        match self {
+            Self::One(name) => vec![name],
+            Self::ById(names) => names.values_mut().collect(),
+        }
+    }
+}
+
 impl SettingValue for Teachers {
     fn parse(value: &Value) -> Result<Self> {
         match mapping(value) {

@@ -32,6 +32,8 @@ impl Settings {
         let data = &mut self.data;
         anchor(&mut self.model_name_or_path);
         self.reward_model_name_or_path.iter_mut().for_each(anchor);
+        let teachers = self.teacher_model_name_or_path.iter_mut();
+        teachers.flat_map(|it| it.names_mut()).for_each(anchor);
         (data
             .dataset_name
             .iter_mut()

@@ -21,6 +21,9 @@ from typing import Any
 WorkerError = sys.modules["__main__"].WorkerError
 describe = sys.modules["__main__"].describe
 
+if sys.hexversion < 0x03090000:
+    raise WorkerError(f"{sys.executable} is Python {sys.version.split()[0]}")
+
 # Rewards are summed in f32.
 LARGEST = 3.4028234e38
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")

@@ -282,6 +282,8 @@ impl Rewards {
             }
         }
         (scored.metrics, scored.extra) = python.logged().with_context(|| all_failed(&indices))?;
+        let logged = std::mem::take(&mut scored.metrics).into_iter();
+        scored.metrics = (logged.map(|(name, it)| (metric_name(name, &self.names), it))).collect();
         // Where several functions log one column, the last one's values are kept, as in TRL.
         for values in scored.extra.values_mut() {
             values.drain(..values.len().saturating_sub(completions.len()));
@@ -325,6 +327,25 @@ impl Rewards {
                 );
             }
         }
+    }
+}
+
+/// The name of a function's metric, which must not replace one of the run's own.
+fn metric_name(logged: String, rewards: &[String]) -> String {
+    const TAKEN: &str = "step epoch loss grad_norm learning_rate num_tokens step_time \
+        tokens_per_second peak_memory mfu collective_wait mean_token_accuracy \
+        reward reward_std frac_reward_zero_std kl entropy entropy_coef policy_loss cispo_clip_ratio";
+    let of_reward = |name: &String| {
+        let statistic = logged.strip_prefix(&format!("rewards/{name}/"));
+        matches!(statistic, Some("mean" | "std"))
+    };
+    let prefixes = ["eval_", "completions/", "clip_ratio/", "vespo/"];
+    let is_taken = TAKEN.split(' ').any(|it| it == logged)
+        || prefixes.iter().any(|it| logged.starts_with(it))
+        || rewards.iter().any(of_reward);
+    match is_taken {
+        true => format!("logged/{logged}"),
+        false => logged,
     }
 }
 

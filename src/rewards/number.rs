@@ -6,7 +6,7 @@ use regex::{Captures, Regex};
 
 use crate::{
     config::Normalization,
-    eval::normal_form::{NUMBER, normalize},
+    normal_form::{NUMBER, normalize},
 };
 
 /// A fraction in LaTeX or with a slash, perhaps after a whole number, or a decimal with an exponent.

@@ -12,7 +12,7 @@ use super::{
     completion::{DecodedCompletion, ReferenceColumn, Row},
     number::Number,
 };
-use crate::{config::Normalization, eval::normal_form::NormalForm};
+use crate::{config::Normalization, normal_form::NormalForm};
 
 /// The steps of backtracking after which a pattern counts as not matching.
 const BACKTRACK_LIMIT: usize = 20_000_000;

@@ -30,8 +30,6 @@ use serde_json::{Value, json};
 const GRACE: Duration = Duration::from_secs(2);
 /// The pause after which a stack is taken to be complete.
 const QUIET: Duration = Duration::from_millis(300);
-/// How tracebacks name the files of the embedded code.
-const OWN_FRAME: &str = "File \"<ft ";
 
 pub struct PythonWorker {
     interpreter: PathBuf,
@@ -138,7 +136,7 @@ impl PythonWorker {
                 bail!("{}", format!("Python {ending}\n{stack}").trim_end());
             }
             let Ok(reply) = serde_json::from_str(&line) else {
-                stack.extend((!line.contains(OWN_FRAME)).then_some(line));
+                stack.extend((!is_own_frame(&line)).then_some(line));
                 continue;
             };
             self.is_lost = false;
@@ -166,7 +164,7 @@ impl PythonWorker {
         let (mut stack, mut limit) = (String::new(), GRACE);
         while let Some(line) = self.read_line(Some(limit)).filter(|it| !it.is_empty()) {
             limit = QUIET;
-            stack.extend((!line.contains(OWN_FRAME) && !line.starts_with('{')).then_some(line));
+            stack.extend((!is_own_frame(&line) && !line.starts_with('{')).then_some(line));
         }
         stack.trim_end().into()
     }
@@ -199,6 +197,11 @@ impl Drop for PythonWorker {
             self.kill();
         }
     }
+}
+
+/// Whether a line of a stack is in the embedded code, or in the command line that runs it.
+fn is_own_frame(line: &str) -> bool {
+    line.contains("File \"<ft ") || line.contains("File \"<string>\", line 1 in <module>")
 }
 
 fn describe(status: Option<ExitStatus>) -> String {

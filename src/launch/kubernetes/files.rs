@@ -133,12 +133,8 @@ impl<'a> FileBundle<'a> {
         for (key, name) in others {
             name.iter_mut().try_for_each(|name| bundle.add(key, name))?;
         }
-        let teachers = match &mut settings.teacher_model_name_or_path {
-            None => Vec::new(),
-            Some(Teachers::One(name)) => vec![name],
-            Some(Teachers::ById(names)) => names.values_mut().collect(),
-        };
-        for name in teachers {
+        let teachers = settings.teacher_model_name_or_path.iter_mut();
+        for name in teachers.flat_map(Teachers::names_mut) {
             bundle.add("teacher_model_name_or_path", name)?;
         }
         for module in Rewards::python_modules(settings)? {

@@ -20,6 +20,7 @@ def reward(prompts, completions, completion_ids, trainer_state, log_extra, log_m
     step = [trainer_state.global_step, trainer_state.max_steps]
     calls.write(json.dumps([step, prompts, completions, completion_ids, columns]) + "\n")
     log_metric("mine/step", numpy.float32(step[0]))
+    log_metric("step", 7)
     log_extra("doubled", numpy.array(columns["answer"]) * 2)
     return numpy.array(columns["answer"], dtype=numpy.float32)
 
@@ -71,6 +72,7 @@ fn functions_of_every_form_get_trls_arguments() {
     }
     assert_close(&mean("reward"), &answers);
     assert_close(&column(&rows, "mine/step"), &[0.0, 1.0, 2.0]);
+    assert_close(&column(&rows, "logged/step"), &[7.0; 3]);
     let constants = [("constant", 0.5), ("Odd", 1.0), ("three", 3.0)];
     for (name, value) in [("meet", 1.0), ("meet_2", 1.0)]
         .into_iter()
