@@ -92,8 +92,12 @@ impl Overview<'_> {
         let (prompts, group) = (settings.prompts_per_generation(), settings.num_generations);
         let limit = (settings.max_completion_length)
             .map_or(String::new(), |most| format!(" of up to {most} tokens"));
+        let count = match group {
+            1 => prompts.to_string(),
+            _ => format!("{prompts} prompts × {group}"),
+        };
         log::info!(
-            "Sampling: {prompts} prompts × {group} completions{limit} at a time, at temperature {}",
+            "Sampling: {count} completions{limit} at a time, at temperature {}",
             settings.temperature
         );
         let rewards = (settings.reward_model_name_or_path.iter()).chain(&settings.reward_funcs);
