@@ -69,9 +69,9 @@ pub fn high_entropy_masks(
 ) -> Result<Vec<Vec<bool>>> {
     // The bits of a number that is not negative are ordered as the numbers are.
     let bits = |entropy: &f32| entropy.max(0.0).abs().to_bits();
-    // A token reaches the interpolated quantile if it reaches the token above that. torch finds it in f32.
-    let rank =
-        |pass: &[f64]| ((1.0 - share) as f32 * (pass.iter().sum::<f64>() - 1.0) as f32).ceil();
+    // A token reaches the interpolated quantile if it reaches the token above that. A quantile that falls
+    // on a token must not pass it by a rounding error.
+    let rank = |pass: &[f64]| ((1.0 - share) * (pass.iter().sum::<f64>() - 1.0) - 1e-6).ceil();
     let ranks = Vec::from_iter(lengths.chunks(pass_size).map(rank));
 
     // The thresholds are found bit by bit from counts, so that the entropies stay on their ranks.
@@ -88,12 +88,13 @@ pub fn high_entropy_masks(
                 .count() as f64;
         }
         for (pass, below) in passes.sum_over_ranks(&below)?.into_iter().enumerate() {
-            thresholds[pass] |= u32::from(below <= ranks[pass].into()) << bit;
+            thresholds[pass] |= u32::from(below <= ranks[pass]) << bit;
         }
     }
     let mask = |(rollout, scores): (&Rollout, &TokenScores)| {
-        let threshold = thresholds[rollout.index() / pass_size];
-        Vec::from_iter(scores.entropies.iter().map(|it| bits(it) >= threshold))
+        // A group's first tokens have the same entropy, and rounding must not decide between them.
+        let threshold = f32::from_bits(thresholds[rollout.index() / pass_size]) * (1.0 - 1e-5);
+        Vec::from_iter(scores.entropies.iter().map(|it| it.max(0.0) >= threshold))
     };
     Ok(rollouts.iter().zip(scores).map(mask).collect())
 }

@@ -70,15 +70,17 @@ pub fn clip_metrics(examples: &[ExampleSums], is_per_token: bool) -> Vec<(&'stat
         let counted = (examples.chunks(1)).filter(move |one| !is_per_token || one[0].targets > 0);
         counted.map(move |one| column.mean(one, is_per_token))
     };
-    let metrics = [
-        ("clip_ratio/low_mean", Some(low)),
-        ("clip_ratio/high_mean", Some(high)),
-        ("clip_ratio/region_mean", Some(low + high)),
-        ("clip_ratio/low_min", shares(Column::Low).reduce(f64::min)),
-        ("clip_ratio/high_max", shares(Column::High).reduce(f64::max)),
-    ];
-    let defined = |(name, value): (_, Option<f64>)| Some((name, value?));
-    metrics.into_iter().filter_map(defined).collect()
+    let least = shares(Column::Low).reduce(f64::min).unwrap_or(0.0);
+    vec![
+        ("clip_ratio/low_mean", low),
+        ("clip_ratio/high_mean", high),
+        ("clip_ratio/region_mean", low + high),
+        ("clip_ratio/low_min", least),
+        (
+            "clip_ratio/high_max",
+            shares(Column::High).fold(0.0, f64::max),
+        ),
+    ]
 }
 
 /// The settings that both objectives have.

@@ -36,7 +36,7 @@ fn sandbox_for(name: &str) -> Sandbox {
     sandbox
 }
 
-fn rows(sandbox: &Sandbox, run: &str) -> Vec<Value> {
+pub fn rows(sandbox: &Sandbox, run: &str) -> Vec<Value> {
     json_lines(&read_text(sandbox.path(run).join("metrics.jsonl")))
 }
 
@@ -128,27 +128,38 @@ fn losses_that_relate_rows_do_not_depend_on_micro_batches_recomputation_or_backe
 }
 
 /// Meshes with two data-parallel ranks, and meshes with one.
-const TWO_REPLICAS: [&str; 4] = [
+pub const TWO_REPLICAS: [&str; 4] = [
     "--devices 2",
     "--devices 2 fsdp_parallelism=2 reshard_after_forward=false",
     "--devices 4 context_parallelism=2",
     "--devices 4 fsdp_parallelism=2 tensor_parallelism=2 reshard_after_forward=true",
 ];
-const ONE_REPLICA: [&str; 3] = [
+pub const ONE_REPLICA: [&str; 3] = [
     "--devices 2 tensor_parallelism=2",
     "--devices 3 context_parallelism=3",
     "--devices 4 context_parallelism=2 tensor_parallelism=2",
 ];
 
 /// Each case with each mesh, or else with one mesh, in turn from the mesh `first`.
-fn on_meshes(sandbox: &Sandbox, names: &[&str], meshes: &[&str], first: usize, settings: &str) {
+pub fn for_sampled_meshes(
+    names: &[&str],
+    meshes: &[&str],
+    first: usize,
+    test: impl Fn(&str, &str),
+) {
     for (turn, name) in (first..).zip(names) {
         for (index, mesh) in meshes.iter().enumerate() {
             if tests_every_mesh() || index == turn % meshes.len() {
-                follows_trl(sandbox, name, &format!("{mesh} {settings}"));
+                test(name, mesh);
             }
         }
     }
+}
+
+fn on_meshes(sandbox: &Sandbox, names: &[&str], meshes: &[&str], first: usize, settings: &str) {
+    for_sampled_meshes(names, meshes, first, |name, mesh| {
+        follows_trl(sandbox, name, &format!("{mesh} {settings}"));
+    });
 }
 
 #[cfg(target_os = "linux")]

@@ -1,6 +1,7 @@
 mod adapters;
 mod case;
 mod decoding;
+mod distillation;
 mod families;
 mod faults;
 mod flops;
@@ -31,7 +32,7 @@ use super::learner::Learner;
 use crate::{
     config::{Settings, Sources},
     engine::Engine,
-    load::{Loader, MemoryBudget, Model, Purpose},
+    load::{Loader, MemoryBudget, Model, Purpose, TeacherFiles},
     plan::Plan,
     test_support::{elements, fixture},
 };
@@ -92,7 +93,9 @@ fn learner_on(
         backend(&settings),
         ModelFiles::open(&settings.model_name_or_path, None).unwrap(),
     );
+    let teachers = TeacherFiles::open_all(&settings, &World::alone()).unwrap();
     let (model, stored) = Loader::new(&settings, &files, Purpose::Training, &*backend)
+        .and_then(|loader| loader.with_teachers(&teachers, &*backend))
         .unwrap()
         .open()
         .unwrap();
