@@ -91,6 +91,7 @@ mod export;
 pub mod generate;
 mod launch;
 mod load;
+mod normal_form;
 pub mod objectives;
 mod plan;
 mod predict;

@@ -51,7 +51,9 @@ pub use saved::{Checkpoint, Snapshot};
 pub use score_config::ScoreConfig;
 pub use score_input::ScoreInput;
 pub use shared_folder::SharedFolder;
-pub use state::{BestEval, EarlyStopping, LogWindow, OpenGeneration, Progress, TrainerState};
+pub use state::{
+    BestEval, EarlyStopping, LogWindow, OpenGeneration, PolicyState, Progress, TrainerState,
+};
 pub use storage::read_file;
 pub use upload::ModelUpload;
 pub use usage::{ModelArtifact, llama_cpp};

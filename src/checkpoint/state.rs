@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::RunIdentity;
-use crate::{config::Settings, objectives::PolicyState};
+use crate::config::Settings;
 use ft_data::Position;
 
 /// The trainer's state after a step. It has no RNG state, since every random draw is derived from
@@ -83,6 +83,15 @@ pub struct Progress {
     /// What an on-policy objective carries from one step to the next.
     #[serde(default, skip_serializing_if = "is_default")]
     pub policy: PolicyState,
+}
+
+/// What GRPO's entropy bonus carries from one step to the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PolicyState {
+    /// The adaptive entropy coefficient, once a step has moved it.
+    pub entropy_coef: Option<f64>,
+    /// Whether the last step's entropy was at most its target.
+    pub is_entropy_low: bool,
 }
 
 fn is_default(state: &PolicyState) -> bool {

@@ -33,8 +33,7 @@ impl<'a> MicroBatch<'a> {
 
     /// The feeds of the model and of the objective. Dropout is keyed by `step_key`, the example and
     /// the position, so its masks do not depend on how the batch was split. A shared token has the
-    /// masks of the first example that holds it. The completions of a prompt may be divided in any way,
-    /// so that prompt's masks are keyed by its place in the batch.
+    /// masks of the first example that holds it.
     pub fn feeds(
         &self,
         decoder: &Decoder,
@@ -60,14 +59,7 @@ impl<'a> MicroBatch<'a> {
                     example.input_ids.len(),
                 );
                 unrolled.push(starts[part.source], own.start, own.len());
-                let own_key = random::key(&[step_key.into(), example.id]);
-                let (prompt_key, prompt) = match objective.on_policy() {
-                    Some(_) => (
-                        random::key(&[step_key.into(), example.batch_row as u64, 0]),
-                        (example.input_ids.len() - count_targets(example)).saturating_sub(1),
-                    ),
-                    None => (own_key, 0),
-                };
+                let (prompt_key, prompt, own_key) = dropout_keys(objective, example, step_key);
                 let key = |row: usize| if row < prompt { prompt_key } else { own_key };
                 token_keys.extend(own.clone().map(|row| random::fold(key(row), row as u32)));
                 let keys = |rows: usize| (0..rows as u32).map(|row| random::fold(prompt_key, row));
@@ -110,6 +102,21 @@ impl<'a> MicroBatch<'a> {
         }
         (self.context).feeds(shape.tokens, feeds, objective.inputs(&targets)?)
     }
+}
+
+/// The dropout key of an example's prompt, the number of tokens that take it, and the key of the rest.
+///
+/// A prompt's sampled completions may be divided in any way, and their ids depend on the mesh. So the
+/// prompt is keyed by its place in the batch, and a completion also by its tokens.
+fn dropout_keys(objective: &dyn Objective, example: &Example, step_key: u32) -> (u32, usize, u32) {
+    if objective.on_policy().is_none() {
+        let key = random::key(&[step_key.into(), example.id]);
+        return (key, 0, key);
+    }
+    let key = random::key(&[step_key.into(), example.batch_row as u64]);
+    let prompt = (example.input_ids.len() - count_targets(example)).saturating_sub(1);
+    let own = example.input_ids.iter().copied().fold(key, random::fold);
+    (key, prompt, own)
 }
 
 /// A micro-batch's examples written out whole, one after the other, as the token mixers see them.

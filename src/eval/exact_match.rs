@@ -5,11 +5,12 @@ use std::ops::Range;
 use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{classes::ClassCounter, normal_form::NormalForm, split::rows_at_once};
+use super::{classes::ClassCounter, split::rows_at_once};
 use crate::{
     config::{Normalization, Settings},
     engine::Engine,
     generate::{self, Request, SamplingParams},
+    normal_form::NormalForm,
     report::{ConfusionMatrix, Sample, Thumbnail},
 };
 use ft_data::{Dataset, Example, Tokenizer, vqa};

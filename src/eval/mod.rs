@@ -3,7 +3,6 @@
 
 mod classes;
 mod exact_match;
-pub(crate) mod normal_form;
 mod reference;
 mod samples;
 mod split;

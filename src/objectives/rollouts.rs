@@ -7,6 +7,7 @@ use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::metrics::BatchSizes;
+pub use crate::checkpoint::PolicyState;
 use ft_data::{Example, Label};
 
 /// A sampled completion, with all that a step needs to learn from it.
@@ -72,15 +73,6 @@ pub struct Assessment {
     pub advantages: Vec<f64>,
     /// Metrics of the rewards, under TRL's names. One that is undefined is left out.
     pub metrics: Vec<(String, f64)>,
-}
-
-/// What an objective carries from one step to the next. A checkpoint must keep it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct PolicyState {
-    /// The adaptive entropy coefficient, once a step has moved it.
-    pub entropy_coef: Option<f64>,
-    /// Whether the last step's entropy was at most its target.
-    pub is_entropy_low: bool,
 }
 
 /// The results of a forward-only pass for one completion, with an element for each of its targets.

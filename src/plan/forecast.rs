@@ -94,6 +94,8 @@ pub struct SamplingPasses {
 pub struct ReferencePass {
     /// Whether each row is scored once before the first step. Otherwise every step includes the pass.
     pub is_precomputed: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_teacher: bool,
     pub flops: f64,
     pub estimated_time: f64,
 }
@@ -180,6 +182,7 @@ impl Forecast {
         let reference = forward(reference_passes)?;
         let reference = (!reference.is_empty()).then(|| ReferencePass {
             is_precomputed: counter.precomputes_reference,
+            is_teacher: !model.teachers.is_empty(),
             flops: flops.reference,
             estimated_time: time(flops.reference, &reference),
         });

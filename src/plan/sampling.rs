@@ -12,7 +12,7 @@ use crate::{
         sharded_state::FsdpWeights,
     },
     generate::{MAX_LOGITS, pass_tokens},
-    load::Model,
+    load::{Memory, Model},
 };
 use ft_graph::Graph;
 use ft_runtime::backend::{Backend, Native};
@@ -39,9 +39,25 @@ impl SamplingLoad<'_> {
         self.lengths.sampled.clamp(1, most.max(1))
     }
 
-    /// The KV cache in which no sequence waits for another, even if all reach their limit.
-    pub fn full_cache_bytes(&self) -> usize {
-        KvCost::of(self.model).bytes(self.sequences(), self.lengths.example)
+    /// The KV cache of a run that takes `memory` with the smallest one, and may take `limit`. Besides what
+    /// is `affordable`, the cache may have the memory of the activations.
+    pub fn cache_bytes(&self, memory: Memory, affordable: usize, limit: usize) -> usize {
+        let sampling = memory.sampling.unwrap_or(0);
+        // In this cache no sequence waits for another, even if all reach their limit.
+        let full = KvCost::of(self.model).bytes(self.sequences(), self.lengths.example);
+        // Memory that the activations have anyway lets more held-out prompts be answered at once.
+        let shared = match self.settings.kv_cache_size {
+            Some(_) => 0,
+            None => memory.activations.saturating_sub(sampling),
+        };
+        let fits = |&kv_cache: &usize| {
+            let mut memory = memory;
+            memory.kv_cache = kv_cache;
+            memory.total() <= limit
+        };
+        let bytes = full.min(affordable).max(shared);
+        let mut choices = [bytes, bytes.saturating_sub(sampling)].into_iter();
+        choices.find(fits).unwrap_or(0).max(memory.kv_cache)
     }
 
     /// The device's memory that compiled programs take. An accelerator's lie on its host.

@@ -250,8 +250,15 @@ impl MemoryBudget {
             None => (budget.bytes + 1).next_power_of_two() / 2,
         };
         if settings.trainer.samples() {
+            let load = SamplingLoad {
+                settings,
+                model,
+                backend,
+                lengths,
+                fsdp: plan.fsdp,
+            };
             plan.memory.kv_cache =
-                self.sampling_cache(settings, model, backend, lengths, &plan, affordable);
+                load.cache_bytes(plan.memory, affordable, self.limit(backend).bytes);
             return Ok(plan);
         }
         let held_out = (self.held_out).min(held_out_rows_at_once(model.most_image_tokens > 0));
@@ -259,42 +266,6 @@ impl MemoryBudget {
         let wanted = kv_cache_bytes(settings, model, lengths, budget.sequences.min(prompts));
         plan.memory.kv_cache = plan.memory.kv_cache.max(wanted.min(affordable));
         Ok(plan)
-    }
-
-    /// The KV cache of a trainer that samples its completions. Besides what is `affordable`, it may
-    /// have the memory of the activations.
-    fn sampling_cache(
-        &self,
-        settings: &Settings,
-        model: &Model,
-        backend: &dyn Backend,
-        lengths: Lengths,
-        plan: &Plan,
-        affordable: usize,
-    ) -> usize {
-        let load = SamplingLoad {
-            settings,
-            model,
-            backend,
-            lengths,
-            fsdp: plan.fsdp,
-        };
-        let sampling = plan.memory.sampling.unwrap_or(0);
-        let shared = match settings.kv_cache_size {
-            Some(_) => 0,
-            None => plan.memory.activations.saturating_sub(sampling),
-        };
-        // Memory that the activations have anyway lets more held-out prompts be answered at once.
-        let bytes = load.full_cache_bytes().min(affordable).max(shared);
-        let fits = |&kv_cache: &usize| {
-            let mut memory = plan.memory;
-            memory.kv_cache = kv_cache;
-            memory.total() <= self.limit(backend).bytes
-        };
-        let fitting = [bytes, bytes.saturating_sub(sampling)]
-            .into_iter()
-            .find(fits);
-        fitting.unwrap_or(0).max(plan.memory.kv_cache)
     }
 
     /// As [`Self::best`], with the smallest KV cache.
