@@ -260,10 +260,11 @@ impl Collector {
     ) -> Result<Scored> {
         let Some(rewards) = &mut self.rewards else {
             let text = |rollout| tokenizer.decode(groups.completion_of(rollout));
-            let mut scored = Scored::default();
-            scored.texts = own.iter().map(text).collect::<Result<_>>()?;
-            scored.rewards = vec![Vec::new(); own.len()];
-            return Ok(scored);
+            return Ok(Scored {
+                texts: own.iter().map(text).collect::<Result<_>>()?,
+                rewards: vec![Vec::new(); own.len()],
+                ..Scored::default()
+            });
         };
         let inputs = own.iter().map(|rollout| {
             let prompt = groups.prompt_of(rollout.index());
