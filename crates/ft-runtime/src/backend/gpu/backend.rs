@@ -29,8 +29,9 @@ use ft_graph::{Feeds, Graph, Input, Shape, Value, passes::PackedWeight};
 /// Device memory left free for CUDA graphs, and for kernels and buffers that libraries load lazily.
 const RESERVE: usize = 2 << 30;
 /// The most programs that keep their CUDA graphs, and the most graphs between them. A graph takes device
-/// memory for every launch in it, and a run may meet any number of micro-batch sizes.
-pub(super) const MAX_BOUND_PROGRAMS: usize = 32;
+/// memory for every launch in it, and a run may meet any number of micro-batch sizes. A step that samples
+/// goes through about forty programs, and a lower limit would capture each again at every step.
+pub(super) const MAX_BOUND_PROGRAMS: usize = 64;
 const MAX_CUDA_GRAPHS: usize = 2048;
 /// A state tensor in the working memory is aligned as CUDA aligns an allocation.
 const LENT_ALIGNMENT: usize = 256;

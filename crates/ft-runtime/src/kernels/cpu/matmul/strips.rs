@@ -12,6 +12,11 @@ pub const STRIP: usize = 16;
 /// The number of bf16 elements in an AVX-512 vector, which is also one cache line.
 pub const LINE: usize = 32;
 
+/// A row length of an odd number of cache lines, so that successive rows map to different cache sets.
+pub fn odd_lines(at_least: usize) -> usize {
+    (at_least | 1) * LINE
+}
+
 /// A packed right operand. Each strip is one row of the buffer, padded with zeros.
 pub struct PackedStrips {
     pub(super) strips: Scratch<bf16>,

@@ -9,12 +9,12 @@ use std::{arch::x86_64::*, array::from_fn, mem::transmute};
 use bytemuck::{cast, cast_slice_mut};
 use half::bf16;
 
-use super::{Epilogue, odd_lines, pack};
+use super::{Epilogue, pack};
 use crate::kernels::cpu::{
     Float, Matrix, MatrixMut,
     elementwise::Write,
     lanes::prefetch_to_l2,
-    matmul::strips::{LINE, STRIP},
+    matmul::strips::{LINE, STRIP, odd_lines},
     parallel::blocks,
     scratch::Scratch,
 };

@@ -13,7 +13,7 @@ mod tile;
 use super::{
     operand::{PackedView, Unpacked},
     prefetcher::Prefetcher,
-    strips::{LINE, PackedStrips, STRIP},
+    strips::{LINE, PackedStrips, STRIP, odd_lines},
 };
 use crate::kernels::cpu::{
     Float, Matrix, MatrixMut,
@@ -95,9 +95,4 @@ impl Supported {
         // SAFETY: a `Supported` exists only if the CPU has AVX-512 BF16, BW and VL.
         unsafe { tile::multiply(terms, scale, out, mode, prefetcher) }
     }
-}
-
-/// A row length of an odd number of cache lines, so that successive rows map to different cache sets.
-fn odd_lines(at_least: usize) -> usize {
-    (at_least | 1) * LINE
 }
