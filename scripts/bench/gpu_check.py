@@ -35,6 +35,11 @@ OTHER_TRAINERS = [
     *["dpo_mix", "dpo_full", "dpo_recurrent", "dpo_images", "dpo_qlora", "kto_lora"],
     *["reward_lora", "single_label_full"],
 ]
+# The trainers that sample. A completion's draws are the same on every device.
+ON_POLICY = [
+    *["grpo_dapo", "grpo_entropy_bonus", "grpo_recurrent", "grpo_images", "rloo_full"],
+    *["distillation_jsd", "distillation_soft_caps"],
+]
 CUDNN_CAPABILITIES = [9.0, 10.0, 10.3]
 # Two-rank meshes, each with the settings that keep the fixture cases' global batch size.
 HALF_BATCH = ["per_device_train_batch_size=2", "gradient_accumulation_steps=1"]
@@ -55,7 +60,8 @@ class Checks:
         self.backend = "cpu" if args.dry else "cuda"
         shutil.copytree(MODELS, work, dirs_exist_ok=True)
         shutil.copytree(MODELS / "heads/cases", work / "cases", dirs_exist_ok=True)
-        for case in map(json.loads, (MODELS / "preference.jsonl").read_text().splitlines()):
+        recorded = [MODELS / f"{name}.jsonl" for name in ["preference", "on_policy", "distillation"]]
+        for case in (json.loads(line) for file in recorded for line in file.read_text().splitlines()):
             folder = work / "cases" / case["name"]
             folder.mkdir()
             (folder / "config.yaml").write_text(json.dumps(case["config"]))
@@ -79,6 +85,12 @@ class Checks:
         command, run = self.training(case, *settings)
         self.run(*command, "--devices", "1")
         return worst_difference(self.work / "cases" / case, run, "bf16=true" in settings, last_step)
+
+    def follows_the_cpu(self, case: str) -> str:
+        (on_cpu, expected), (command, run) = self.training(case, "backend=cpu"), self.training(case)
+        self.run(*on_cpu, "--devices", "1")
+        self.run(*command, "--devices", "1")
+        return worst_difference(expected, run)
 
     def cases(self) -> list[str]:
         # The cases of the real SmolLM2 need the Hub.
@@ -112,6 +124,8 @@ class Checks:
     def parity(self) -> Iterator[Check]:
         for case in [*self.cases(), *OTHER_TRAINERS]:
             yield f"{case}, f32", partial(self.follows_trl, case)
+        for case in ON_POLICY[:: 3 if self.args.dry else 1]:
+            yield f"{case}, against the CPU", partial(self.follows_the_cpu, case)
         for case in SAMPLE:
             yield f"{case}, bf16", partial(self.follows_trl, case, "bf16=true")
             yield f"{case}, reference", partial(self.follows_trl, case, "backend=reference")
@@ -213,12 +227,14 @@ class Checks:
                 continue
             with tempfile.TemporaryDirectory() as scratch:
                 comparison = Comparison(workload, Path(scratch), self.args.steps, self.backend)
-                for trainer in self.args.trainers:
-                    yield f"{name}, {trainer}", partial(comparison.time, trainer, ft)
+                # The peers' loops only do SFT.
+                for trainer in self.args.trainers if workload.trainer == "sft" else ["ft"]:
+                    command = [*ft, f"trainer={workload.trainer}"]
+                    yield f"{name}, {trainer}", partial(comparison.time, trainer, command)
 
 
 def worst_difference(case: Path, run: Path, in_bf16: bool = False, last_step: float = math.inf) -> str:
-    """Checks a run's metrics against TRL's for the same case, and describes the largest loss error."""
+    """Checks a run's metrics against those in the folder `case`, and describes the largest loss error."""
     worst = 0.0
     for key, bound in (BF16_TOLERANCES if in_bf16 else TOLERANCES).items():
         found, expected = (
@@ -227,9 +243,11 @@ def worst_difference(case: Path, run: Path, in_bf16: bool = False, last_step: fl
         for ours, theirs in zip(found, expected, strict=True):
             error = abs(ours - theirs) / (theirs if in_bf16 or key == "grad_norm" else 1)
             if not error <= bound:
-                raise RuntimeError(f"{key} is not within {bound}\n  ft:  {found}\n  TRL: {expected}")
+                raise RuntimeError(
+                    f"{key} is not within {bound}\n  found:    {found}\n  expected: {expected}"
+                )
             worst = max(worst, error * (key == "loss"))
-    return f"loss within {worst:.0e} of TRL's"
+    return f"loss within {worst:.0e}"
 
 
 def attempt(part: str, check: Check) -> list[str]:

@@ -278,6 +278,13 @@ GPU_WORKLOADS = {
     "gemma3-lm1b": Workload(
         "gemma-3-1b-lm1b", random_ids(1024, 128), GPU_FULL | {"per_device_train_batch_size": 32}
     ),
+    "qwen3-0.6b-grpo": Workload(
+        "qwen3-0.6b",
+        lambda _: [{"prompt": f"{row}: " + "the otter " * 32} for row in range(256)],
+        lora(16, 32, PROJECTIONS, batch=64)
+        | {"max_completion_length": 512, "reward_funcs": ["length_reward(target=1, unit='characters')"]},
+        trainer="grpo",
+    ),
     "paligemma2": Workload(
         "paligemma2-3b-224",
         discs_in_few_tokens,
@@ -303,5 +310,8 @@ RANDOM_MODELS["paligemma2-tiny"] = {
 }
 DRY_WORKLOADS = {
     "qwen3-tiny-lora": replace(GPU_WORKLOADS["qwen3-0.6b-lora"], model="qwen3-tiny", rows=random_ids(64, 16)),
+    "qwen3-tiny-grpo": replace(GPU_WORKLOADS["qwen3-0.6b-grpo"], model="qwen3-tiny").with_settings(
+        per_device_train_batch_size=8, max_completion_length=8
+    ),
     "paligemma2-tiny": replace(GPU_WORKLOADS["paligemma2"], model="paligemma2-tiny"),
 }
