@@ -144,7 +144,11 @@ fn show(plan: &Forecast, trainer: TrainerKind) -> Result<()> {
         };
         let (flops, seconds) = (pass.flops, pass.estimated_time);
         (
-            "Reference",
+            if pass.is_teacher {
+                "Teacher"
+            } else {
+                "Reference"
+            },
             format!("{flops:.3e} operations and {seconds:.3} s {when}"),
         )
     }));

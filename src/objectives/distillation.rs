@@ -14,9 +14,10 @@ use candle_core::{DType, Device, Tensor};
 
 use super::{
     forward::ForwardPass,
-    metrics::{BatchSizes, ExampleSums, MetricSums, count_targets},
+    metrics::ExampleSums,
     objective::{Fed, Objective, OnPolicy, StepWork, TargetToken},
-    rollouts::{ForwardPasses, PolicyState, Rollout, RolloutStep},
+    policy_gradient::PolicyGradient,
+    rollouts::{ForwardPasses, Rollout, RolloutStep},
     sequences::sequence_feeds,
 };
 use crate::{
@@ -40,15 +41,15 @@ const ID_INDEX: usize = 2;
 
 #[derive(Clone, PartialEq)]
 pub struct Distillation {
-    beta: f64,
-    temperature: f64,
+    shared: PolicyGradient,
     teachers: usize,
     /// The width of the widest teacher's hidden states.
     width: usize,
     dtype: DType,
     /// The values of the column `teacher_id`, or none if one teacher teaches every row.
     ids: Vec<TeacherId>,
-    step: Fed<Option<Arc<TaughtStep>>>,
+    /// This rank's completions of the step, by example id.
+    taught: Fed<Arc<HashMap<u64, TaughtExample>>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -60,13 +61,14 @@ struct TeacherId {
     metrics: [&'static str; 2],
 }
 
-/// What the teachers gave for one rank's completions of a step.
-struct TaughtStep {
-    /// By example id, the index of its [`TeacherId`], and its teacher's hidden states.
-    examples: HashMap<u64, (usize, Tensor)>,
-    /// The weight of each token in the summed loss.
+/// What a completion's teacher gave.
+struct TaughtExample {
+    /// The index of its [`TeacherId`].
+    id_index: usize,
+    /// The teacher's hidden state for each target.
+    states: Tensor,
+    /// The weight of each token in the summed loss, whose normaliser counts completions.
     weight: f32,
-    sizes: BatchSizes,
 }
 
 impl Distillation {
@@ -82,13 +84,12 @@ impl Distillation {
         });
         let widths = teachers.map(|it| it.model.decoder.config.hidden_size);
         Self {
-            beta: settings.beta,
-            temperature: settings.temperature,
+            shared: PolicyGradient::new(settings),
             teachers: model.teachers.len(),
             width: widths.max().unwrap_or(0),
             dtype: model.precision.compute,
             ids: ids.collect(),
-            step: Fed(None),
+            taught: Fed::default(),
         }
     }
 
@@ -127,7 +128,6 @@ impl Objective for Distillation {
     }
 
     fn inputs(&self, rows: &[Option<TargetToken>]) -> Result<Feeds> {
-        let step = (self.step.0.as_ref()).context("no teacher has read these completions")?;
         let (columns, cpu) = (self.teachers + 1, &Device::Cpu);
         let (mut states, mut weights) = (Vec::new(), Vec::new());
         for run in rows.chunk_by(|a, b| a.map(|it| it.example.id) == b.map(|it| it.example.id)) {
@@ -135,15 +135,13 @@ impl Objective for Distillation {
             states.push(match run[0] {
                 None => Tensor::zeros((run.len(), self.width), self.dtype, cpu)?,
                 Some(TargetToken { example, position }) => {
-                    let (id_index, own) = &step.examples[&example.id];
-                    row[self.teacher_of(*id_index)] = step.weight;
-                    row[self.teachers] = *id_index as f32;
+                    let taught = self.taught.0.get(&example.id);
+                    let taught = taught.context("no teacher has read this completion")?;
+                    row[self.teacher_of(taught.id_index)] = taught.weight;
+                    row[self.teachers] = taught.id_index as f32;
                     let before = example.loss_mask[1..position].iter().filter(|&&it| it);
-                    (own.narrow(0, before.count(), run.len())?).pad_with_zeros(
-                        1,
-                        0,
-                        self.width - own.dim(1)?,
-                    )?
+                    let own = taught.states.narrow(0, before.count(), run.len())?;
+                    own.pad_with_zeros(1, 0, self.width - own.dim(1)?)?
                 }
             });
             weights.extend(row.repeat(run.len()));
@@ -173,8 +171,8 @@ impl Objective for Distillation {
             let student = decoder.head.as_matmul(g, &pass, hidden);
             for (index, teacher) in heads.into_iter().enumerate() {
                 let op = LinearDivergence {
-                    beta: self.beta,
-                    temperature: self.temperature as f32,
+                    beta: self.shared.beta,
+                    temperature: self.shared.temperature as f32,
                     soft_caps: [student.soft_cap, teacher.soft_cap],
                     // Rows that only one head has are padding, since the tokenizers agree.
                     vocabulary: g.dims(student.weight)[0].min(g.dims(teacher.weight)[0]),
@@ -230,53 +228,52 @@ impl Objective for Distillation {
 
 impl OnPolicy for Distillation {
     fn for_step(&self, step: RolloutStep, passes: &mut dyn ForwardPasses) -> Result<StepWork> {
-        let trained = Vec::from_iter(step.rollouts.iter().map(Rollout::unlabelled));
+        let (rollouts, lengths) = self.shared.in_batches(&step, passes)?;
+        let trained = Vec::from_iter(rollouts.iter().map(Rollout::unlabelled));
         let id_index = |it: &Rollout| match self.ids[..] {
             [] => Ok(0),
             _ => teacher_id_of(&it.example, self.ids.iter().map(|it| &*it.id)),
         };
-        let id_indices = (step.rollouts.iter().map(id_index)).collect::<Result<Vec<_>>>()?;
-        let mut examples = HashMap::new();
+        let id_indices = rollouts.iter().map(id_index).collect::<Result<Vec<_>>>()?;
+        // TRL takes the mean over a step's tokens, and over those of each device's held-out batch.
+        let together = match step.is_training {
+            true => lengths.len().max(1),
+            false => step.sizes.device,
+        };
+        let weight = |batch: &[f64]| (batch.len() as f64 / batch.iter().sum::<f64>()) as f32;
+        let weights = Vec::from_iter(lengths.chunks(together).map(weight));
+
+        let mut taught = HashMap::new();
         for teacher in 0..self.teachers {
             let own = trained.iter().zip(&id_indices);
             let own = own.filter(|&(_, &index)| self.teacher_of(index) == teacher);
-            let taught = Vec::from_iter(own.clone().map(|(example, _)| example.clone()));
-            let mut states = passes.teacher_states(teacher, &taught)?;
-            examples.extend(own.filter_map(|(example, &index)| {
-                Some((example.id, (index, states.remove(&example.id)?)))
+            let examples = Vec::from_iter(own.clone().map(|(example, _)| example.clone()));
+            let mut states = passes.teacher_states(teacher, &examples)?;
+            taught.extend(own.filter_map(|(example, &id_index)| {
+                let (states, weight) = (
+                    states.remove(&example.id)?,
+                    weights[example.id as usize / together],
+                );
+                Some((
+                    example.id,
+                    TaughtExample {
+                        id_index,
+                        states,
+                        weight,
+                    },
+                ))
             }));
         }
-
-        // The normaliser counts completions, so that held-out batches weigh as they do in TRL.
-        let tokens = trained.iter().map(count_targets).sum::<usize>();
-        let counts = passes.sum_over_ranks(&[trained.len() as f64, tokens as f64])?;
-        let taught = TaughtStep {
-            examples,
-            weight: (counts[0] / counts[1].max(1.0)) as f32,
-            sizes: step.sizes,
-        };
         Ok(StepWork {
             objective: Arc::new(Self {
-                step: Fed(Some(Arc::new(taught))),
+                taught: Fed(Arc::new(taught)),
                 ..self.clone()
             }),
             trained,
             measured: Vec::new(),
             known: Vec::new(),
             known_loss: 0.0,
-            normalizer: counts[0] as usize,
+            normalizer: lengths.len(),
         })
-    }
-
-    /// TRL sorts a step's completions by length before it cuts them into the passes over which it
-    /// averages its metrics.
-    fn after_step(&self, sums: &mut MetricSums, _: &mut PolicyState) {
-        let Some(step) = &self.step.0 else {
-            return;
-        };
-        sums.examples.sort_by_key(|example| example.targets);
-        (sums.examples.iter_mut().enumerate()).for_each(|(row, it)| it.batch_row = row);
-        sums.batch_metrics.clear();
-        sums.add_batch_metrics(|pass| self.batch_metrics(pass), step.sizes);
     }
 }

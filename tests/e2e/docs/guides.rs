@@ -21,7 +21,7 @@ struct Guide {
     writes: &'static [&'static str],
 }
 
-const GUIDES: [Guide; 16] = [
+const GUIDES: [Guide; 17] = [
     Guide {
         name: "chat-model",
         prepare: |sandbox, page| write_sample(sandbox, page, "jsonl", "chats.jsonl"),
@@ -46,6 +46,13 @@ const GUIDES: [Guide; 16] = [
             "runs/tickets/report.html",
             "classified.csv",
         ],
+    },
+    Guide {
+        name: "distillation",
+        prepare: |sandbox, page| write_sample(sandbox, page, "jsonl", "prompts.jsonl"),
+        shorten: "max_steps=2 max_completion_length=4 sample_max_new_tokens=4",
+        prints: &["Teacher: ", "Teacher for sums: "],
+        writes: &["distilled/config.json", "runs/mixed/adapter_config.json"],
     },
     Guide {
         name: "dpo",

@@ -5,9 +5,10 @@ use serde_json::json;
 use crate::support::{Sandbox, fixture};
 
 /// Each model that a command names, and its stand-in. A local folder takes precedence over a Hub id.
-const MODELS: [(&str, &str); 8] = [
+const MODELS: [(&str, &str); 9] = [
     ("HuggingFaceTB/SmolLM2-135M", "llama"),
     ("HuggingFaceTB/SmolLM2-135M-Instruct", "llama"),
+    ("HuggingFaceTB/SmolLM2-360M-Instruct", "qwen3"),
     ("HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3"),
     ("MODEL", "llama"),
     ("Qwen/Qwen3-0.6B", "qwen3"),

@@ -247,7 +247,11 @@ fn the_logits_never_exist_whole() {
 fn a_head_matches_the_reference_by_rows_and_by_vocabulary() {
     let mut backend = alone(&PjrtOptions::default());
     backend.target.most_logits = 2000;
-    let names = ["linear cross-entropy", "vocab-parallel head"];
+    let names = [
+        "linear cross-entropy",
+        "vocab-parallel head",
+        "linear divergence",
+    ];
     let heads = Vec::from_iter(
         harness::cases()
             .iter()
