@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
+use candle_core::Tensor;
 
 use super::{
     executor::Engine,
@@ -144,6 +145,14 @@ impl ForwardPasses for EnginePasses<'_> {
         );
         let own = |example: &Example| found.remove(&example.id).unwrap_or_default();
         Ok(examples.iter().map(own).collect())
+    }
+
+    fn teacher_states(
+        &mut self,
+        index: usize,
+        examples: &[Example],
+    ) -> Result<HashMap<u64, Tensor>> {
+        (self.engine).teacher_states(index, examples, self.budget, !self.is_training)
     }
 
     fn sum_over_ranks(&self, own: &[f64]) -> Result<Vec<f64>> {

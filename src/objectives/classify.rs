@@ -90,8 +90,7 @@ impl Objective for Classify {
     }
 
     fn split_metrics(&self, split: &MetricSums) -> Vec<(&'static str, f64)> {
-        let examples = &split.examples;
-        Predictions::new(self.problem_type, examples).metrics()
+        Predictions::new(self.problem_type, &split.examples).metrics()
     }
 }
 
