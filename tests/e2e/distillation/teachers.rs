@@ -3,7 +3,7 @@
 use std::fs;
 
 use candle_core::{Device, Tensor, safetensors};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::sandbox;
 use crate::preference::{assert_close, rows};
