@@ -4,7 +4,7 @@
 //! weight are broadcast to its four quarters. So the rows are rounded up only to a multiple of four, and each
 //! result is the sum of four lanes.
 
-use std::{arch::x86_64::*, array::from_fn, mem::transmute};
+use std::{arch::x86_64::*, mem::transmute};
 
 use bytemuck::{cast, cast_slice_mut};
 use half::bf16;
@@ -144,7 +144,8 @@ impl<'a> Term<'a> {
         for (group, first) in (0..x.rows()).step_by(GROUP).enumerate() {
             let squares = cast_slice_mut::<bf16, __m512>(packed.row(group)).as_chunks_mut();
             for (square, at) in squares.0.iter_mut().zip((0..x.columns()).step_by(LINE)) {
-                *square = transpose(from_fn(|row| cast(pack::line(x, first + row, at))));
+                let line = |row: usize| cast(pack::line(x, first + row, at));
+                *square = transpose([line(0), line(1), line(2), line(3)]);
             }
         }
         Self {
