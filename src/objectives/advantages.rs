@@ -9,6 +9,13 @@ use crate::config::{Aggregation, RewardScaling};
 /// What TRL adds to a standard deviation before it divides by it.
 const EPSILON: f64 = 1e-4;
 
+/// A reward at the precision of f32, in which TRL holds it. Two that differ by less are equal, which
+/// matters because Adam scales even the gradient of a rounding error up to a whole step.
+fn rounded(reward: Option<f64>) -> Option<f64> {
+    let narrow = reward.map(|it| f64::from(it as f32));
+    narrow.filter(|it| it.is_finite()).or(reward)
+}
+
 /// The mean, which is exact for equal values.
 fn mean(values: &[Option<f64>]) -> Option<f64> {
     let first = values.iter().flatten().next()?;
@@ -51,10 +58,23 @@ fn standardized(values: &[Option<f64>]) -> Vec<Option<f64>> {
     scaled(&centred(values), values)
 }
 
+/// The weighted sum of each row of `columns`. A column without a weight weighs 1.
+fn weighted_sums(columns: &[Vec<Option<f64>>], weights: &[f64]) -> Vec<Option<f64>> {
+    let weights = weights.iter().chain(std::iter::repeat(&1.0));
+    let sum = |index: usize| {
+        let terms = columns.iter().zip(weights.clone());
+        let terms = terms.filter_map(|(column, weight)| Some(column[index]? * weight));
+        terms.reduce(|sum, term| sum + term)
+    };
+    (0..columns.first().map_or(0, Vec::len)).map(sum).collect()
+}
+
 /// The rewards of all ranks' completions.
 pub struct RewardTable<'a> {
     /// Each function's rewards.
     columns: Vec<Vec<Option<f64>>>,
+    /// Each completion's weighted sum of its rewards.
+    totals: Vec<Option<f64>>,
     names: &'a [String],
     /// The weight of each function, or nothing if all weigh 1.
     weights: &'a [f64],
@@ -63,11 +83,13 @@ pub struct RewardTable<'a> {
 
 impl<'a> RewardTable<'a> {
     pub fn of(batch: &GenerationBatch<'a>, weights: &'a [f64]) -> Self {
-        // TRL holds rewards in f32, so two that differ by less are equal there.
-        let reward = |row: &[Option<f64>], index: usize| row[index].map(|it| f64::from(it as f32));
-        let column = |index| Vec::from_iter(batch.rewards.iter().map(|row| reward(row, index)));
+        let column = |index| Vec::from_iter(batch.rewards.iter().map(|row| row[index]));
+        let exact = Vec::from_iter((0..batch.reward_names.len()).map(column));
+        let round = |values: Vec<_>| Vec::from_iter(values.into_iter().map(rounded));
         Self {
-            columns: (0..batch.reward_names.len()).map(column).collect(),
+            // Rounding the terms first would set 0.1 + 0.7 apart from 0.3 + 0.5.
+            totals: round(weighted_sums(&exact, weights)),
+            columns: exact.into_iter().map(round).collect(),
             names: batch.reward_names,
             weights,
             group: batch.num_generations,
@@ -76,17 +98,7 @@ impl<'a> RewardTable<'a> {
 
     /// Each completion's weighted sum of its rewards.
     pub fn totals(&self) -> Vec<Option<f64>> {
-        self.weighted_sums(&self.columns)
-    }
-
-    fn weighted_sums(&self, columns: &[Vec<Option<f64>>]) -> Vec<Option<f64>> {
-        let weights = self.weights.iter().chain(std::iter::repeat(&1.0));
-        let sum = |index: usize| {
-            let terms = columns.iter().zip(weights.clone());
-            let terms = terms.filter_map(|(column, weight)| Some(column[index]? * weight));
-            terms.reduce(|sum, term| sum + term)
-        };
-        (0..columns.first().map_or(0, Vec::len)).map(sum).collect()
+        self.totals.clone()
     }
 
     /// GRPO's advantages: `(r - mean of the group) / standard deviation`.
@@ -95,7 +107,7 @@ impl<'a> RewardTable<'a> {
             // GDPO, arXiv 2601.05242. Every group's sum is 0, so the batch needs no centring.
             let columns = self.columns.iter();
             let columns = Vec::from_iter(columns.map(|it| by_group(it, self.group, standardized)));
-            let sums = self.weighted_sums(&columns);
+            let sums = weighted_sums(&columns, self.weights);
             return self.assessment(scaled(&sums, &sums), &sums, sums.len());
         }
         let rewards = self.totals();
@@ -146,6 +158,29 @@ impl<'a> RewardTable<'a> {
         Assessment {
             advantages: advantages.iter().map(|it| it.unwrap_or(0.0)).collect(),
             metrics: metrics.into_iter().filter_map(defined).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sums_that_differ_only_by_rounding_have_no_advantage() {
+        let rewards = [[0.1, 0.7], [0.3, 0.5], [0.2, 0.6]].map(|row| row.map(Some).to_vec());
+        let batch = GenerationBatch {
+            rollouts: &mut [],
+            rewards: &rewards,
+            reward_names: &["a".into(), "b".into()],
+            num_generations: 3,
+            is_training: true,
+        };
+        let table = RewardTable::of(&batch, &[]);
+        let grpo = table.group_relative(Aggregation::SumThenNormalize, RewardScaling::Group);
+        for assessment in [grpo, table.leave_one_out(&table.totals(), false)] {
+            assert_eq!(assessment.advantages, [0.0; 3]);
+            assert!((assessment.metrics).contains(&("frac_reward_zero_std".into(), 1.0)));
         }
     }
 }
