@@ -8,6 +8,9 @@ use ft_data::{Tokenizer, same_name};
 
 pub type Row = Map<String, Value>;
 
+/// Enough tokens to spell `<think>` and the line ends after it.
+const TAG_TOKENS: usize = 16;
+
 /// One completion to score.
 #[derive(Clone, Copy, Debug)]
 pub struct RewardInput<'a> {
@@ -25,6 +28,8 @@ pub struct DecodedCompletion<'a> {
     pub text: String,
     /// The assistant's message, if the prompt is a chat.
     pub message: Option<Value>,
+    /// Whether the prompt ends by opening the reasoning, as some chat templates do.
+    starts_in_reasoning: bool,
 }
 
 impl<'a> DecodedCompletion<'a> {
@@ -34,7 +39,10 @@ impl<'a> DecodedCompletion<'a> {
         template: Option<&ResponseTemplate>,
     ) -> Result<Self> {
         let (row, ids) = (parse_row(input.row)?, input.completion_ids);
-        let text = (tokenizer.as_ref().decode(ids, true)).map_err(|error| anyhow!(error))?;
+        let decode = |ids| (tokenizer.as_ref().decode(ids, true)).map_err(|error| anyhow!(error));
+        let text = decode(ids)?;
+        let prompt_end = &input.prompt_ids[input.prompt_ids.len().saturating_sub(TAG_TOKENS)..];
+        let starts_in_reasoning = decode(prompt_end)?.trim_end().ends_with("<think>");
         let message = row.get("prompt").is_some_and(Value::is_array).then(|| {
             let parsed = template.and_then(|it| it.message(tokenizer, input.prompt_ids, ids));
             parsed.unwrap_or_else(|| json!({"role": "assistant", "content": text}))
@@ -44,6 +52,7 @@ impl<'a> DecodedCompletion<'a> {
             ids,
             text,
             message,
+            starts_in_reasoning,
         })
     }
 
@@ -63,6 +72,7 @@ impl<'a> DecodedCompletion<'a> {
         match self.content().rsplit_once("</think>") {
             Some((_, answer)) => answer,
             None if self.content().contains("<think>") => "",
+            None if self.starts_in_reasoning && !self.text.contains("</think>") => "",
             None => self.content(),
         }
     }
@@ -89,6 +99,8 @@ impl ReferenceColumn {
         "completion",
         "label",
     ];
+    /// The usual names that can mean nothing but a right answer.
+    const SYNONYMS: [&str; 3] = ["answer", "solution", "ground_truth"];
 
     /// The column `given`, or else one of the usual names, of which `preferred` is tried first.
     pub fn new(given: Option<String>, preferred: &str) -> Self {
@@ -100,10 +112,16 @@ impl ReferenceColumn {
     }
 
     fn cell<'r>(&self, row: &'r Row) -> Option<&'r Value> {
-        self.names.iter().find_map(|name| {
-            let respelt = || Some(row.iter().find(|(key, _)| same_name(key, name))?.1);
-            row.get(name).or_else(respelt)
-        })
+        let cells = self.names.iter().flat_map(|name| {
+            let spellings = row.iter().filter(|(key, _)| same_name(key, name));
+            let cells = row.get(name).into_iter().chain(spellings.map(|it| it.1));
+            cells.map(move |cell| (name, cell))
+        });
+        let (first, cell) = cells.clone().next()?;
+        // In a mixture, a row has null for the columns of the other data sets.
+        let may_stand_in = |name: &String| name == first || Self::SYNONYMS.contains(&&**name);
+        let mut filled = cells.filter(|(name, cell)| may_stand_in(name) && !cell.is_null());
+        Some(filled.next().map_or(cell, |it| it.1))
     }
 
     /// A row's right answers: one, or several if the cell is a list. An empty cell has none.

@@ -42,6 +42,8 @@ impl RewardEntry {
         } else if is_python_path(&function) {
             let kind = RewardKind::Python;
             return Ok(Self { name, call, kind });
+        } else if function.contains('/') && !function.contains(".py") {
+            bail!("this names a model, and not a function: give it as `reward_model_name_or_path`");
         } else {
             let advice = did_you_mean(&function, built_in()).unwrap_or_else(|| {
                 format!(

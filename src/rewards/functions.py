@@ -46,14 +46,21 @@ class Reward:
             self.takes_all = any(it.kind is it.VAR_KEYWORD for it in self.parameters)
         except (TypeError, ValueError):
             self.parameters, self.takes_all = [], True
+        self.named = [it for it in self.parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
 
     def required(self) -> list[str]:
-        named = (it for it in self.parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD))
-        return [it.name for it in named if it.default is it.empty]
+        return [it.name for it in self.named if it.default is it.empty]
+
+    def respelt(self) -> list[str]:
+        """The parameters that only a column in another spelling could fill, as `Answer` does `answer`."""
+        options = getattr(self.function, "keywords", {})
+        return [it.name for it in self.named if it.name not in batch and it.name not in options]
 
     def call(self) -> Any:
         names = {it.name for it in self.parameters}
         given = {key: value for key, value in batch.items() if self.takes_all or key in names}
+        columns = {letters(key): value for key, value in batch.items()}
+        given.update({it: columns[letters(it)] for it in self.respelt() if letters(it) in columns})
         # A column that other rows have may be missing from every row of this batch.
         absent = {name: [None] * len(batch["prompts"]) for name in self.required()}
         return self.function(**{**absent, **given})
@@ -73,8 +80,8 @@ class Reward:
         if not abs(number) <= LARGEST:
             self.refuse(
                 f"{reprlib.repr(value)} for completion {index}, which is "
-                f"{repr(batch['completions'][index])[:400]}. A reward must be a finite number, or None "
-                "where it does not apply"
+                f"{repr(batch['completions'][index])[:400]}. A reward must be a finite number that "
+                "fits in f32, or None where it does not apply"
             )
         return number
 
@@ -92,6 +99,10 @@ class NeedsPillow:
         if name.startswith("__"):
             raise AttributeError(name)
         raise ImportError(f"reading an image needs Pillow: run `{sys.executable} -m pip install pillow`")
+
+
+def letters(name: str) -> str:
+    return "".join(it for it in name.lower() if not it.isspace() and it not in "_-")
 
 
 def as_number(value: Any) -> float:

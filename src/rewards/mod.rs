@@ -41,7 +41,7 @@ use crate::{
 use completion::{DecodedCompletion, Row, columns_of, parse_row};
 use entry::{RewardEntry, RewardKind};
 use ft_config::BadConfig;
-use ft_data::Tokenizer;
+use ft_data::{Tokenizer, same_name};
 use ft_graph::Mesh;
 use ft_hub::ModelFiles;
 use ft_runtime::backend::Backend;
@@ -359,7 +359,7 @@ fn check_parameters(signature: &Signature, rows: &[Row]) -> Result<()> {
     columns.retain(|it| !matches!(*it, "prompt" | "completion"));
     for parameter in &signature.columns {
         ensure!(
-            columns.contains(&parameter.as_str()),
+            columns.iter().any(|it| same_name(it, parameter)),
             "its parameter `{parameter}` has no value. A function gets prompts, completions, \
              completion_ids, trainer_state, log_extra, log_metric and the data's other columns, \
              which are [{}]: rename the parameter or the column",

@@ -281,6 +281,39 @@ fn each_rule_follows_its_options() {
 }
 
 #[test]
+fn each_data_set_of_a_mixture_may_name_its_answers_differently() {
+    let rows = [
+        json!({"answer": 7, "Answer": null, "solution": 8, "label": null}),
+        json!({"answer": null, "Answer": 7, "solution": null, "label": null}),
+        json!({"answer": null, "Answer": null, "solution": 7, "label": null}),
+        json!({"answer": null, "Answer": null, "solution": null, "label": 7}),
+    ];
+    let mut rewards = open(&["numeric_answer", "exact_match(column='answer')"]).unwrap();
+    let scored = score(&mut rewards, rows.map(|row| (row, "7".into())));
+    let right = Some(1.0);
+    let expected = [[right, right], [right, right], [right, None], [None, None]];
+    assert_eq!(scored.rewards, expected);
+}
+
+#[test]
+fn reasoning_that_the_prompt_opens_must_end_before_an_answer_counts() {
+    let (tokenizer, mut rewards) = (Tokenizer::bytes(), open(&["numeric_answer"]).unwrap());
+    for (prompt, completion, expected) in [
+        ("What is 3 + 4?\n<think>\n", "It may be 7", 0.0),
+        ("What is 3 + 4?\n<think>\n", "Easy.</think>7", 1.0),
+        ("What is 3 + 4?\n<think>\n\n</think>\n\n", "7", 1.0),
+    ] {
+        let input = RewardInput {
+            row: r#"{"prompt": "?", "answer": 7}"#,
+            prompt_ids: &tokenizer.encode(prompt).unwrap(),
+            completion_ids: &tokenizer.encode(completion).unwrap(),
+        };
+        let scored = rewards.score(&tokenizer, &[input], RunState::default());
+        assert_eq!(scored.unwrap().rewards, [[Some(expected)]], "{completion}");
+    }
+}
+
+#[test]
 fn rewards_get_distinct_names() {
     let entries = ["valid_json", "valid_json()", "valid_json(name='x')"];
     let rewards = open(&[&entries[..], &["trl.rewards.think_format_reward"]].concat()).unwrap();
@@ -296,6 +329,7 @@ fn a_bad_entry_or_a_missing_column_is_refused_with_its_remedy() {
         ("exact_mach", "did you mean `exact_match`"),
         ("rewards.py", "module.function"),
         ("my/rewards.py:f", "module.function"),
+        ("Qwen/Qwen2.5-RM", "reward_model_name_or_path"),
         ("exact_match(colum='a')", "did you mean `column`"),
         ("exact_match(column=1)", "the option `column`"),
         ("exact_match(normalization=loose)", "one of none, strip"),

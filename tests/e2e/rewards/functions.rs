@@ -123,3 +123,17 @@ fn only_the_rewards_that_need_python_look_for_it() {
     without("reward_funcs=exact_match(column='gold')").fails_with(&["gold", "answer, tags"]);
     without("reward_funcs=[numeric_answer,valid_json] max_steps=1").succeeds();
 }
+
+#[test]
+#[ignore = "needs Python at $FT_TEST_PYTHON"]
+fn a_parameter_takes_a_column_in_another_spelling() {
+    let sandbox = sandbox(
+        "def reward(ground_truth, bonus=None, level=0): return [a + b + level for a, b in zip(ground_truth, bonus)]",
+    );
+    let rows = "Prompt,Ground Truth,Bonus,Level\n".to_owned() + &"the,1,2,9\n".repeat(4);
+    sandbox.write("rows.csv", rows);
+    let settings = "dataset_name=rows.csv max_steps=1 reward_funcs=mine.reward(level=4)";
+    run(&mut grpo(&sandbox, "run", settings)).succeeds();
+    let rows = Metrics::read(sandbox.path("run")).train;
+    assert_eq!(column(&rows, "reward"), [7.0]);
+}
