@@ -48,9 +48,10 @@ impl SampledCompletion {
 }
 
 /// Whether the rewards prefer some of a group's completions to others. Advantages alone do not tell,
-/// since RLOO's include the KL penalty.
+/// since RLOO's include the KL penalty. Nor do the rewards, whose weighted sums may be equal.
 pub(super) fn is_ranked(group: &[SampledCompletion]) -> bool {
     group.iter().any(|it| it.rewards != group[0].rewards)
+        && group.iter().any(|it| it.advantage != Some(0.0))
 }
 
 /// A prompt as people read it: its text, or each message after its role. A lone message needs no role.

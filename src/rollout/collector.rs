@@ -13,7 +13,7 @@ use super::{
 use crate::{
     config::Settings,
     engine::{Engine, Halt},
-    generate,
+    generate::{self, TokenRules},
     objectives::{Experience, GenerationBatch, Objective, Rollout},
     report::{SampledBatch, SampledCompletion},
     rewards::{RewardInput, Rewards, RunState, Scored},
@@ -41,12 +41,31 @@ pub fn open_rewards<'a>(
     }
     let mut rewards = Rewards::open(settings)?;
     rewards.read_model(files, tokenizer)?;
+    warn_of_hidden_tokens(settings, tokenizer);
     for data in splits {
         let first = data.examples_in(0..data.example_count().min(CHECKED_ROWS));
         let first = first.collect::<Result<Vec<_>>>()?;
         rewards.check_rows(&first.iter().map(row_of).collect::<Result<Vec<_>>>()?)?;
     }
     Ok(Some(rewards))
+}
+
+/// Warns of added tokens that a reward for a format would look for in vain.
+fn warn_of_hidden_tokens(settings: &Settings, tokenizer: &Tokenizer) {
+    let (vocabulary, stop) = (tokenizer.as_ref(), TokenRules::of(tokenizer).stop);
+    let is_hidden = |id: u32| {
+        !stop.contains(&id) && vocabulary.decode(&[id], true).is_ok_and(|it| it.is_empty())
+    };
+    let added = settings.data.additional_special_tokens.iter().cloned();
+    let hidden =
+        Vec::from_iter(added.filter(|it| vocabulary.token_to_id(it).is_some_and(is_hidden)));
+    if !hidden.is_empty() {
+        log::warn!(
+            "rewards read completions without special tokens, so they will not see {}. To reward \
+             these, remove them from `additional_special_tokens`, or read `completion_ids`",
+            hidden.join(" ")
+        );
+    }
 }
 
 fn row_of(prompt: &Example) -> Result<&str> {

@@ -235,6 +235,9 @@ impl Reporter {
 
     /// Writes the final report, for a run that is finished or else was halted.
     pub fn on_run_end(&mut self, is_finished: bool) {
+        if let Some(warning) = self.stalls.at_end().filter(|_| is_finished) {
+            log::warn!("{warning}");
+        }
         self.log_times();
         self.record.finished = is_finished;
         self.refresh();

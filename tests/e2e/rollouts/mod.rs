@@ -54,6 +54,16 @@ fn sandbox(prompts: usize) -> Sandbox {
     sandbox
 }
 
+#[test]
+fn a_reward_for_tags_that_are_special_tokens_is_warned_of() {
+    let settings = "additional_special_tokens=[<think>,</think>,<stop>] eos_token=<stop> \
+                    reward_funcs=think_format_reward max_steps=1";
+    let printed = train(&sandbox(3), "run", settings).succeeds();
+    for warning in ["not see <think> </think>. ", "all had the same reward"] {
+        assert!(printed.stderr.contains(warning), "{}", printed.stderr);
+    }
+}
+
 /// The figures are those of TRL's `GRPOTrainer` on seven prompts, with completions of one length.
 #[test]
 fn generation_batches_and_epochs_follow_trl_in_every_ratio() {
