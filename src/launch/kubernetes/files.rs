@@ -140,6 +140,12 @@ impl<'a> FileBundle<'a> {
         for module in Rewards::python_modules(settings)? {
             bundle.add_module(&module)?;
         }
+        if let Some(python) = settings.python.as_ref().filter(|it| Path::new(it).exists()) {
+            log::warn!(
+                "python={python} is not sent with the job, so the image or a --mount must have it: \
+                 unset it to use the image's own Python"
+            );
+        }
         if let Some(checkpoint) = &mut settings.resume_from_checkpoint {
             let mut name = checkpoint.to_string_lossy().into_owned();
             let key = "resume_from_checkpoint";

@@ -302,9 +302,11 @@ fn a_rewards_modules_travel_with_the_job() {
     sandbox.write("unused.py", "");
     sandbox.write("judge/config.json", "{}");
     let line = "grpo --config config.yaml --nodes 2 output_dir=gs://a/b model_name_or_path=a/b \
-                reward_model_name_or_path=judge reward_funcs=[mine.reward,installed.reward]";
+                reward_model_name_or_path=judge reward_funcs=[mine.reward,installed.reward] \
+                python=lib";
     let printed = run(ft(&sandbox, line).arg("--dry-run").env("PYTHONPATH", "lib")).succeeds();
     assert_says(&printed.stderr, &["`installed`", "the image must have it"]);
+    assert_says(&printed.stderr, &["python=lib is not sent"]);
     let manifests = Manifests(serde_saphyr::from_multiple(&printed.stdout).unwrap());
     let expected = "judge/config.json mine.py rows.jsonl shared/checks.py".split(' ');
     assert_eq!(manifests.files(), expected.map(String::from).collect());
