@@ -58,6 +58,13 @@ impl Settings {
         (self.generation_batch_size() / self.completions_per_batch()).max(1)
     }
 
+    /// The length of the runs of batches that are sampled together and that no step divides.
+    pub fn undivided_batches(&self) -> usize {
+        let (sampled, accumulated) = (self.steps_per_generation(), self.batches_per_step());
+        let divides = |count: &usize| [sampled, accumulated].map(|it| it % count) == [0, 0];
+        (1..=sampled.min(accumulated)).rfind(divides).unwrap_or(1)
+    }
+
     /// The completions that are sampled at once.
     pub fn generation_batch_size(&self) -> usize {
         let batches = (self.steps_per_generation).unwrap_or(self.batches_per_step());

@@ -100,7 +100,6 @@ pub struct PolicyGradient {
 impl PolicyGradient {
     pub fn new(settings: &Settings) -> Self {
         let (sampled, accumulated) = (settings.steps_per_generation(), settings.batches_per_step());
-        let divides = |count: &usize| [sampled, accumulated].map(|it| it % count) == [0, 0];
         let uses = sampled.saturating_mul(settings.num_iterations);
         Self {
             temperature: settings.temperature,
@@ -109,7 +108,7 @@ impl PolicyGradient {
             epsilon_high: settings.epsilon_high(),
             reward_weights: settings.reward_weights.clone(),
             trains_off_policy: !accumulated.is_multiple_of(uses),
-            sorted_batches: (1..=sampled.min(accumulated)).rfind(divides).unwrap_or(1),
+            sorted_batches: settings.undivided_batches(),
         }
     }
 

@@ -19,6 +19,7 @@ pub struct GenerationSchedule {
     batches: usize,
     iterations: usize,
     pub batches_per_step: usize,
+    undivided_batches: usize,
     /// The generation batches in an epoch.
     per_epoch: usize,
 }
@@ -32,6 +33,7 @@ impl GenerationSchedule {
             batches: job.steps_per_generation(),
             iterations: job.num_iterations,
             batches_per_step: job.batches_per_step(),
+            undivided_batches: job.undivided_batches(),
             per_epoch: (prompts as usize / job.prompts_per_generation()).max(1),
         }
     }
@@ -60,10 +62,7 @@ impl GenerationSchedule {
 
     /// The length of the runs of completions that no step divides.
     pub fn undivided(self) -> usize {
-        let divides = |count: &usize| {
-            self.batches.is_multiple_of(*count) && self.batches_per_step.is_multiple_of(*count)
-        };
-        self.batch * (1..=self.batches).rfind(divides).unwrap_or(1)
+        self.batch * self.undivided_batches
     }
 }
 
@@ -83,14 +82,15 @@ mod tests {
     fn every_step_gives_each_replica_an_equal_share_of_its_completions() {
         let sizes = [1, 2, 3, 4, 6];
         for (batches, batches_per_step) in sizes.iter().flat_map(|&a| sizes.map(|b| (a, b))) {
-            let schedule = GenerationSchedule {
-                prompts: 1,
-                batch: 6,
-                batches,
-                iterations: 2,
-                batches_per_step,
-                per_epoch: 5,
+            let job = Settings {
+                per_device_train_batch_size: 6,
+                gradient_accumulation_steps: batches_per_step,
+                steps_per_generation: Some(batches),
+                num_generations: 6 * batches,
+                num_iterations: 2,
+                ..Settings::default()
             };
+            let schedule = GenerationSchedule::new(&job, 5);
             let shares = [0, 1, 2].map(|rank| {
                 let shard = DataParallelShard { rank, size: 3 };
                 own_completions(shard, 6 * batches, schedule.undivided())
