@@ -92,8 +92,9 @@ impl Overview<'_> {
         let (prompts, group) = (settings.prompts_per_generation(), settings.num_generations);
         let limit = (settings.max_completion_length)
             .map_or(String::new(), |most| format!(" of up to {most} tokens"));
-        let count = match group {
-            1 => prompts.to_string(),
+        let count = match (prompts, group) {
+            (_, 1) => prompts.to_string(),
+            (1, _) => format!("1 prompt × {group}"),
             _ => format!("{prompts} prompts × {group}"),
         };
         log::info!(
