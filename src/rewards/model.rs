@@ -140,7 +140,8 @@ impl RewardModel {
         ensure!(
             ids.len() <= self.context,
             "a prompt and its completion have {} tokens, and it reads at most {}: lower \
-             max_completion_length or max_length",
+             max_completion_length or max_length in a new run, whose model_name_or_path may be \
+             this run's last checkpoint",
             ids.len(),
             self.context
         );
