@@ -66,10 +66,8 @@ pub(crate) fn from_settings(settings: &Settings, model: &Model) -> Arc<dyn Objec
             label_smoothing: settings.label_smoothing_factor,
         }),
         TrainerKind::Distillation => Arc::new(distillation::Distillation::new(settings, model)),
-        TrainerKind::Sft => {
-            Arc::new(Sft {
-                label_smoothing: settings.label_smoothing_factor as f32,
-            })
-        }
+        TrainerKind::Sft => Arc::new(Sft {
+            label_smoothing: settings.label_smoothing_factor as f32,
+        }),
     }
 }

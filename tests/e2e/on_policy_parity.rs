@@ -19,7 +19,10 @@ fn recorded() -> Vec<Value> {
 }
 
 fn case(name: &str) -> Value {
-    recorded().into_iter().find(|it| it["name"] == name).unwrap()
+    recorded()
+        .into_iter()
+        .find(|it| it["name"] == name)
+        .unwrap()
 }
 
 /// A sandbox with a case's config as `config.yaml`, whose models also stop at the case's tokens.
