@@ -241,7 +241,8 @@ def worst_difference(case: Path, run: Path, in_bf16: bool = False, last_step: fl
             [row[key] for row in metrics(it) if key in row and row["step"] <= last_step] for it in (run, case)
         )
         for ours, theirs in zip(found, expected, strict=True):
-            error = abs(ours - theirs) / (theirs if in_bf16 or key == "grad_norm" else 1)
+            # A step in which no group has an advantage has no gradient.
+            error = abs(ours - theirs) / ((theirs or 1) if in_bf16 or key == "grad_norm" else 1)
             if not error <= bound:
                 raise RuntimeError(
                     f"{key} is not within {bound}\n  found:    {found}\n  expected: {expected}"
